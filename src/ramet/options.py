@@ -1,0 +1,27 @@
+"""What every package's `config.py` builds on."""
+
+from enum import Enum, auto
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Options(BaseModel):
+    """A table of the config. Unknown keys are refused, and a field's docstring is its help text."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
+
+
+class Marker(Enum):
+    """Put in a field's `Annotated` metadata, for the config loader to act on."""
+
+    IMPORT_PATH = auto()
+    """`file.py:object` or `module:object`. A file is relative to the config file that names it."""
+    LOCATION = auto()
+    """A path or a hub id. It is a path if it exists beside the config file, or else in the working directory."""
+    FIXED = auto()
+    """The value, or anything below it, cannot change on `--resume`."""
+
+
+ImportPath = Annotated[str, Marker.IMPORT_PATH]
+Location = Annotated[str, Marker.LOCATION]
