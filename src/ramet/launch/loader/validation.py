@@ -1,0 +1,95 @@
+"""Turns the merged tree into the schema's instance: flag texts get their types, and paths become absolute."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ramet.errors import UserError
+from ramet.launch.loader.messages import explain, wrong_type_name, wrong_value
+from ramet.launch.loader.shapes import TYPE_KEY, Shape, shape_of
+from ramet.launch.loader.sources import parse_literal
+from ramet.launch.loader.tree import FlagText, Node
+from ramet.options import Marker
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def validate(schema: type[T], tree: Node) -> T:
+    shape = shape_of(schema)
+    try:
+        return schema.model_validate(_resolve(tree, shape))
+    except ValidationError as error:
+        raise UserError(explain(error, tree, shape)) from None
+
+
+def _resolve(node: Node, shape: Shape) -> Any:
+    value = node.value
+    if isinstance(value, FlagText):
+        value = _read_flag_text(str(value), shape)
+    # Pydantic would take true for 1. Kinds are checked here too so that no "before" validator meets a wrong one.
+    if shape.alternatives and not shape.free and not _is_right_kind(value, shape):
+        raise UserError(wrong_value(node.origin, shape, value))
+    if isinstance(value, list):
+        return [_resolve(item, shape.child(0)) for item in value]
+    if isinstance(value, dict):
+        return _resolve_table(node, shape)
+    if isinstance(value, str):
+        directory = node.origin.file.parent if node.origin.file else Path()
+        if Marker.IMPORT_PATH in shape.markers:
+            return _absolute_import_path(value, directory)
+        if Marker.LOCATION in shape.markers:
+            return _absolute_location(value, directory)
+    return value
+
+
+def _resolve_table(node: Node, shape: Shape) -> dict[str, Any]:
+    tag = node.chosen_type(shape)
+    if shape.discriminated and tag not in list(shape.members):
+        raise UserError(wrong_type_name(node.value[TYPE_KEY], shape))
+    table = {key: _resolve(child, shape.child(key, tag)) for key, child in node.value.items()}
+    return table | {TYPE_KEY: str(tag)} if shape.discriminated else table
+
+
+def _is_right_kind(value: Any, shape: Shape) -> bool:
+    if value is None:
+        return shape.nullable
+    if isinstance(value, bool):
+        return shape.boolean
+    if isinstance(value, list):
+        return shape.item is not None
+    if isinstance(value, dict):
+        return bool(shape.models or shape.entry)
+    return isinstance(value, BaseModel) or bool(shape.scalars or shape.choices)
+
+
+def _read_flag_text(text: str, shape: Shape) -> Any:
+    if text in shape.choices or not (shape.free or shape.numeric or shape.boolean):
+        return text
+    if text.lower() in ("true", "false") and (shape.boolean or str not in shape.scalars):
+        return text.lower() == "true"
+    try:
+        # TOML and JSON want a digit before the point, and would take a comment after the value.
+        value = text if "#" in text else parse_literal(re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text))
+    except ValueError:
+        return text
+    return value if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)) else text
+
+
+def _absolute_import_path(text: str, directory: Path) -> str:
+    file, colon, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    if not file.endswith(".py"):
+        return text
+    return f"{os.path.realpath(directory / os.path.expanduser(file))}{colon}{name}"
+
+
+def _absolute_location(text: str, directory: Path) -> str:
+    text = os.path.expanduser(text)
+    for candidate in (directory / text, Path(text)):
+        if text and os.path.exists(candidate):
+            # A link keeps its own name, since the suffix may tell the format.
+            return os.path.realpath(candidate) if ".." in candidate.parts else str(candidate.absolute())
+    return text
