@@ -1,0 +1,100 @@
+"""TRL's side of the GRPO benchmark: `python grpo_trl.py JOB.json` trains, and writes a line of measurements a step."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+
+class StepLog(TrainerCallback):
+    """Times each step from one update to the next, as ramet's `time/step` does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.noise = random.Random(0)
+        self.tokens_seen = 0
+
+    def reward(self, completion_ids: list[list[int]], **_) -> list[float]:
+        """Noise, so that no group ties. TRL calls this once a step, as soon as it has sampled."""
+        self.sampled_at = time.perf_counter()
+        self.reply_lengths = [len(ids) for ids in completion_ids]
+        return [self.noise.random() for _ in completion_ids]
+
+    def on_train_begin(self, args, state, control, **_) -> None:
+        self.updated_at = time.perf_counter()
+
+    def on_step_end(self, args, state, control, **_) -> None:
+        now = time.perf_counter()
+        line = {
+            "step": state.global_step,
+            "time/step": now - self.updated_at,
+            "time/wait": self.sampled_at - self.updated_at,
+            "time/train": now - self.sampled_at,
+            "tokens/sampled": sum(self.reply_lengths),
+            "tokens/flat": state.num_input_tokens_seen - self.tokens_seen,
+        }
+        with self.path.open("a") as file:
+            print(json.dumps(line), file=file)
+        self.updated_at, self.tokens_seen = now, state.num_input_tokens_seen
+
+
+def fastest_config(job: dict) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=job["output_dir"],
+        max_steps=job["max_steps"],
+        learning_rate=job["lr"],
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        # TRL turns on bf16 autocast and activation checkpointing unless told otherwise. Both cost time on a CPU.
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        activation_checkpointing=False,
+        # One generation batch for each update and no KL term: the only forward pass after sampling is the trained one.
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=job["batch_size"] // job["micro_batch"],
+        generation_batch_size=job["batch_size"],
+        num_iterations=1,
+        beta=0.0,
+        num_generations=job["group_size"],
+        max_completion_length=job["max_completion_tokens"],
+        temperature=job["temperature"],
+        scale_rewards="none",
+        shuffle_dataset=False,
+        pad_to_multiple_of=None,
+        dataloader_pin_memory=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **job.get("extra", {}),
+    )
+
+
+def main(job: dict) -> None:
+    prompts = json.loads(Path(job["prompts"]).read_text())
+    log = StepLog(Path(job["output_dir"]) / "metrics.jsonl")
+    trainer = GRPOTrainer(
+        model=job["model"],
+        args=fastest_config(job),
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        reward_funcs=log.reward,
+        callbacks=[log],
+    )
+
+    def check_pass(module, inputs, output) -> None:
+        """Stops the run if a TRL release reads the settings above in another way."""
+        if output.dtype != torch.float32 or trainer.model.is_activation_checkpointing:
+            raise RuntimeError("TRL is not running in plain fp32 without checkpointing")
+
+    trainer.model.model.layers[0].mlp.register_forward_hook(check_pass)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
