@@ -62,17 +62,17 @@ def fastest_config(job: dict) -> GRPOConfig:
         generation_batch_size=job["batch_size"],
         num_iterations=1,
         beta=0.0,
+        # Plain `generate` samples: on a CPU, continuous batching is slower and a static cache is no faster.
         num_generations=job["group_size"],
         max_completion_length=job["max_completion_tokens"],
         temperature=job["temperature"],
         scale_rewards="none",
         shuffle_dataset=False,
-        pad_to_multiple_of=None,
+        pad_to_multiple_of=None,  # the default pads to 128 tokens
         dataloader_pin_memory=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **job.get("extra", {}),
     )
 
 
