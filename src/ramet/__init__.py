@@ -1,0 +1,22 @@
+"""Post-train language models, from a laptop CPU to a cluster, computing each token once."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ramet.env.environment import Environment
+from ramet.env.policy import Policy
+from ramet.errors import RunError, UserError
+from ramet.records import Reply
+
+__all__ = ["Environment", "Policy", "Reply", "RunError", "UserError", "run"]
+
+
+def run(command: str, config: Mapping[str, Any], *, resume: bool = False, clean: bool = False) -> Path:
+    """Run `ramet <command>` on a config given as a dict, and return the run directory.
+
+    Raises `UserError` for a mistake in the config or the files that it names, and `RunError` for a failed run.
+    """
+    from ramet.launch.commands import run_dict  # here, so that importing an environment file stays quick
+
+    return run_dict(command, config, resume=resume, clean=clean)

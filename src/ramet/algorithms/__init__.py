@@ -1,0 +1,1 @@
+"""Algorithms turn a group of episodes into samples; they only annotate tokens."""

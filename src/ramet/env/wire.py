@@ -1,0 +1,106 @@
+"""What the launcher and a worker say to each other, and the socket that carries it."""
+
+import asyncio
+import pickle
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+from ramet.records import Message, Outcome, Task
+
+
+@dataclass(frozen=True)
+class Load:
+    """The first job of every worker. Its value is the number of tasks, or None for an iterator."""
+
+    path: str
+    args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Its value is the tasks at these indices, up to the first that does not exist."""
+
+    indices: list[int]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Its value is the reward."""
+
+    task: Task
+    episode_id: str
+    seed: int
+
+
+Job = Load | Fetch | Rollout
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[Any]
+    max_completion_tokens: int | None
+    stop: tuple[str, ...]
+    train: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    value: Any = None
+    cause: str | None = None
+    error: str | None = None
+
+
+# To the worker:   ("start", job number, Job), ("cancel", job number, None), ("answer", question number, value or error)
+# To the launcher: ("ask", job number, (question number, Chat)), ("end", job number, Ending)
+Frame = tuple[str, int, Any]
+
+_LENGTH_BYTES = 8
+
+
+class Channel(asyncio.Protocol):
+    """Pickled frames, over a socket pair that only our two processes hold.
+
+    What is sent in one turn of the loop arrives together, so an episode's concurrent calls are seen at once.
+    """
+
+    def __init__(self, receive: Callable[[str, int, Any], None]) -> None:
+        self._receive = receive
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        self.closed = asyncio.Event()
+
+    @classmethod
+    async def open(cls, connection: socket.socket, receive: Callable[[str, int, Any], None]) -> Self:
+        _, channel = await asyncio.get_running_loop().create_unix_connection(lambda: cls(receive), sock=connection)
+        return channel
+
+    def send(self, *frame: Any) -> None:
+        data = pickle.dumps(frame, pickle.HIGHEST_PROTOCOL)
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outgoing += len(data).to_bytes(_LENGTH_BYTES) + data
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._incoming
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            frame: Frame = pickle.loads(buffer[_LENGTH_BYTES:end])
+            del buffer[:end]
+            self._receive(*frame)
+
+    def _flush(self) -> None:
+        data, self._outgoing = self._outgoing, bytearray()
+        if not self._transport.is_closing():
+            self._transport.write(data)

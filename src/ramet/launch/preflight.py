@@ -1,0 +1,32 @@
+"""Checks that come before a run directory is touched or a weight is read."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ramet.launch.stopping import run_to_completion
+from ramet.model import files
+from ramet.orchestrate.source import Source, started
+
+
+def check_model(name: str, seq_len: int, offline: bool) -> list[str]:
+    """Returns the checks that it skipped."""
+    if offline:
+        exists = [] if files.local_folder(name) else [f"that the hub has {name}"]
+        return [*exists, "that the model's layers and chat template are supported, and that prompts fit seq_len"]
+    folder = files.fetch(name)
+    from ramet.model import load  # brings in torch, which a dry run does without
+
+    load.load_config(name, folder, seq_len)
+    return []
+
+
+def check_sources(build: Callable[[Path], list[Source]]) -> None:
+    """That each environment loads and has a task. `build` takes the stem of the workers' logs."""
+
+    async def start_and_close(sources: list[Source]) -> None:
+        async with started(sources):
+            pass
+
+    with tempfile.TemporaryDirectory() as logs:
+        run_to_completion(start_and_close(build(Path(logs, "check"))))

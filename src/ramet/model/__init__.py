@@ -1,0 +1,1 @@
+"""The stock transformers model, with our attention function and output head."""

@@ -1,0 +1,55 @@
+"""The one attention function that transformers calls. The layout given to `forward` decides who sees whom."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "ramet"
+
+
+@dataclass(frozen=True)
+class LayerRules:
+    """How one layer attends."""
+
+    index: int
+    scale: float
+    window: int | None
+    """A query sees only keys fewer than this many positions behind it."""
+    sinks: Tensor | None
+    """[H]: a logit per head that takes part in the softmax and has no value."""
+
+
+class Layout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
+        """query [1, H, N, D], key and value [1, H_kv, N, D] -> [1, N, H, D]"""
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    layer: Any = module
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(layer)
+    rules = LayerRules(layer.layer_idx, scaling or query.shape[-1] ** -0.5, window or None, s_aux)
+    # Under autocast, the rotary embedding leaves queries and keys in fp32.
+    return layout.attend(query.to(value.dtype), key.to(value.dtype), value, rules), None
+
+
+def _configured_window(layer: Any) -> int | None:
+    """Some models leave the window to the mask, which transformers does not build for us."""
+    config = getattr(layer, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    return None if kinds and kinds[layer.layer_idx] != "sliding_attention" else getattr(config, "sliding_window", None)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

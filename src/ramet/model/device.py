@@ -1,0 +1,40 @@
+"""The device that this process computes on, and the one thread that drives it."""
+
+import asyncio
+import ctypes
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+class Device:
+    """All tensor work runs on one thread: the event loop stays free, and there is one team of CPU threads."""
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        self._thread = ThreadPoolExecutor(1, "device")
+        if self.torch.type == "cpu":
+            _keep_freed_memory()
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *args, **kwargs))
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel, and faults every page of the next activation in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_ARENA_MAX, 1)  # a thread's own arena maps large blocks whatever the above says

@@ -1,0 +1,48 @@
+"""Finding a model's files: in a folder, in one of our checkpoints, or on the hub."""
+
+from pathlib import Path
+
+from ramet.errors import UserError
+
+DESCRIPTION = "base"
+"""In a checkpoint, the folder with the model's config and tokenizer."""
+TENSORS = "tensors"
+
+_PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.safetensors"]
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / TENSORS).is_dir() and (folder / DESCRIPTION).is_dir()
+
+
+def description_folder(folder: Path) -> Path:
+    return folder / DESCRIPTION if is_checkpoint(folder) else folder
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that `name` names, or None for what may be a hub id."""
+    folder = Path(name)
+    if not folder.exists():
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise UserError(f"The model {name} does not exist: there is no such folder.")
+        return None
+    if not (description_folder(folder) / "config.json").is_file() or (folder / "run.json").exists():
+        hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        raise UserError(f"{name} is not a model folder or a checkpoint.{hint}")
+    return folder
+
+
+def fetch(name: str) -> Path:
+    """The model's folder, downloaded if need be."""
+    if folder := local_folder(name):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_PATTERNS, ignore_patterns=["*/*", "consolidated*"]))
+    except Exception as error:  # the hub client raises a dozen kinds, from several libraries
+        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise UserError(
+            f"The model {name} is not a folder here, and could not be fetched from the Hugging Face hub: {reason}\n"
+            "Check the name. For a private or gated model, log in with `hf auth login`."
+        ) from None

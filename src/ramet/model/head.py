@@ -1,0 +1,118 @@
+"""The output head, run only where a target is, and in chunks: logits never exist for a whole batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CHUNK_LOGITS = {"cpu": 2**24}
+ACCELERATOR_CHUNK_LOGITS = 2**28
+
+TokenLoss = Callable[[slice, Tensor], Tensor]
+"""(a span of the targets, their log-probabilities) -> their summed loss"""
+
+
+@dataclass(frozen=True)
+class HeadTargets:
+    """A row is one distribution over the vocabulary. Forks and identical replies put several targets on a row."""
+
+    nodes: Tensor  # [R] the token whose hidden state gives the row
+    temperatures: Tensor  # [R]
+    rows: Tensor  # [T] each target's row, ascending
+    tokens: Tensor  # [T]
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # [T]
+    entropies: Tensor  # [T]
+    loss: Tensor
+
+
+class Head:
+    def __init__(self, linear: nn.Linear, config: Any) -> None:
+        self.linear = linear
+        # Granite divides its logits, and Cohere multiplies them.
+        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden).float()
+        return logits if self.scale == 1 else logits * self.scale
+
+    def score(self, hidden: Tensor, targets: HeadTargets, token_loss: TokenLoss | None = None) -> Scores:
+        """With `token_loss`, the result's `loss` has a gradient. The log-probabilities never have one."""
+        scales = (self.scale / targets.temperatures)[:, None]
+        weight, bias = self.linear.weight, self.linear.bias
+        learn = token_loss is not None and torch.is_grad_enabled()
+        return Scores(*_ChunkedHead.apply(hidden[targets.nodes], weight, bias, scales, targets, token_loss, learn))
+
+
+def _chunks(targets: HeadTargets, vocabulary: int) -> Iterator[tuple[slice, slice]]:
+    """Spans of rows, each with the span of its targets."""
+    size = max(1, CHUNK_LOGITS.get(targets.rows.device.type, ACCELERATOR_CHUNK_LOGITS) // vocabulary)
+    edges = torch.arange(0, len(targets.nodes) + size, size, device=targets.rows.device)
+    bounds = torch.searchsorted(targets.rows, edges).tolist()
+    for number in range(len(bounds) - 1):
+        yield slice(number * size, (number + 1) * size), slice(bounds[number], bounds[number + 1])
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Takes each chunk's gradient in the forward pass, while its logits exist, so none is kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scales: Tensor,
+        targets: HeadTargets,
+        token_loss: TokenLoss | None,
+        learn: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logprobs, entropies = scales.new_empty(len(targets.rows)), scales.new_empty(len(targets.rows))
+        loss = scales.new_zeros(())
+        ctx.grads = grad_hidden, grad_weight, grad_bias = [
+            torch.zeros_like(given, dtype=torch.float32) if learn and needed and given is not None else None
+            for given, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        for chunk, span in _chunks(targets, len(weight)):
+            at = targets.rows[span] - chunk.start, targets.tokens[span]
+            all_logprobs = nn.functional.linear(hidden[chunk], weight, bias).float().mul_(scales[chunk]).log_softmax(-1)
+            logprobs[span] = all_logprobs[at]
+            probs = all_logprobs.exp()
+            entropies[span] = -all_logprobs.mul_(probs).sum(-1)[at[0]]
+            if token_loss is None:
+                continue
+            with torch.set_grad_enabled(learn):
+                leaf = logprobs[span].clone().requires_grad_(learn)
+                chunk_loss = token_loss(span, leaf)
+            loss += chunk_loss.detach()
+            if not chunk_loss.requires_grad:
+                continue
+            # d logprob / d logits = (one-hot - probs) * scale
+            slopes = torch.autograd.grad(chunk_loss, leaf)[0] * scales[chunk][at[0], 0]
+            row_slopes = slopes.new_zeros(len(probs)).index_put_(at[:1], slopes, accumulate=True)
+            grad_logits = probs.mul_(-row_slopes[:, None]).index_put_(at, slopes, accumulate=True)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = grad_logits.to(weight.dtype) @ weight
+            if grad_weight is not None:
+                _add_product(grad_weight, grad_logits.T, hidden[chunk])
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+        ctx.mark_non_differentiable(logprobs, entropies)
+        return logprobs, entropies, loss
+
+    @staticmethod
+    def backward(ctx: Any, _logprobs: Tensor, _entropies: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if part is None else part.mul_(grad) for part in grads), None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if right.dtype == total.dtype and not torch.is_autocast_enabled(total.device.type):
+        total.addmm_(left, right)
+    else:  # a product in the compute dtype, summed in fp32
+        total += left.to(right.dtype) @ right

@@ -1,0 +1,37 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ramet.model.attention import IMPLEMENTATION, Layout
+from ramet.model.head import Head
+
+T = TypeVar("T")
+
+
+class LanguageModel(nn.Module):
+    """A stock transformers model, run on a flat list of tokens under a layout. It serves training and sampling."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        stock.set_attn_implementation(IMPLEMENTATION)
+        # No dropout: the trainer must give the probabilities that the sampler gave.
+        self.stock: Any = stock.eval()
+        self.head = Head(stock.get_output_embeddings(), stock.config.get_text_config())
+        self.device: torch.device = stock.device
+        self.compute_dtype = compute_dtype(self.device)
+
+    def forward(self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Head, Tensor], T]) -> T:
+        """tokens and positions [N]. `read` takes what it needs from the hidden states [N, D], through the head."""
+        with torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
+            # With a cache of its own, transformers would let packed sequences see each other.
+            output = self.stock.base_model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+            )
+            return read(self.head, output.last_hidden_state[0])
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native_bf16 else torch.float32

@@ -1,0 +1,81 @@
+"""Loading a model and its tokenizer, from a model folder or one of our checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from ramet.errors import UserError
+from ramet.model import support, tensor_store
+from ramet.model.files import description_folder, is_checkpoint
+from ramet.model.language_model import LanguageModel
+
+transformers.logging.disable_progress_bar()
+
+
+def load_config(name: str, folder: Path, seq_len: int) -> Any:
+    with _naming(name):
+        config = AutoConfig.from_pretrained(description_folder(folder), trust_remote_code=False)
+    support.check_config(name, config, seq_len)
+    return config
+
+
+def load_tokenizer(name: str, folder: Path) -> Any:
+    with _naming(name):
+        return AutoTokenizer.from_pretrained(description_folder(folder), trust_remote_code=False)
+
+
+def load_stop_ids(folder: Path, config: Any) -> frozenset[int]:
+    """Every id that the model's files name as an end of text. The rest of a generation config is never used."""
+    sources = [config.get_text_config(), _generation_config(folder)]
+    named = [getattr(source, "eos_token_id", None) for source in sources]
+    return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
+
+
+def load_model(name: str, folder: Path, config: Any, device: torch.device) -> LanguageModel:
+    """With fp32 weights, whatever the files hold: small steps must add up."""
+    with _naming(name):
+        stock = _from_checkpoint(folder, config) if is_checkpoint(folder) else _from_pretrained(name, folder, config)
+    return support.adopt(name, stock.to(device))
+
+
+def weights(stock: Any) -> dict[str, Tensor]:
+    """What a checkpoint holds of the model, under its keys there. A tied weight comes once."""
+    names = {id(tensor): (name, tensor) for name, tensor in reversed(stock.state_dict(keep_vars=True).items())}
+    return {f"model.{name}": tensor.detach() for name, tensor in reversed(names.values())}
+
+
+def _from_pretrained(name: str, folder: Path, config: Any) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    stock, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return stock
+
+
+def _from_checkpoint(folder: Path, config: Any) -> Any:
+    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    stock.generation_config = _generation_config(folder) or stock.generation_config
+    tensor_store.load_into(folder, weights(stock))
+    return stock
+
+
+def _generation_config(folder: Path) -> Any:
+    folder = description_folder(folder)
+    return GenerationConfig.from_pretrained(folder) if (folder / "generation_config.json").is_file() else None
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"The model {name} could not be loaded: {str(error).strip().splitlines()[0]}") from None

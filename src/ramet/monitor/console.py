@@ -1,0 +1,96 @@
+"""What a run shows in the terminal."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from ramet.records import Group, Metrics
+
+STEP_COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "loss/mean": "loss {:7.4f}",
+    "entropy/mean": "entropy {:.2f}",
+    "mismatch_kl/mean": "mismatch {:.0e}",
+    "optim/grad_norm": "grad {:.2f}",
+    "time/step": "{:.1f} s",
+}
+SAMPLE_REPLIES = 5
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text from a model or a user, in which neither markup nor terminal escapes act."""
+    return Text(_CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)
+
+
+class ConsoleView(logging.Handler):
+    """Also shows warnings, above the progress bar."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._console = Console(highlight=False)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+        self._progress = Progress(
+            *columns,
+            TextColumn("{task.description}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            disable=not (self._console.is_terminal or self._console.is_jupyter),
+        )
+        self._bar = self._progress.add_task("starting", total=None)
+        self._progress.start()
+
+    def close(self) -> None:
+        self._progress.stop()
+        super().close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage(), "yellow")
+
+    def say(self, text: str | Text, style: str = "") -> None:
+        self._console.print(plain(text, style) if isinstance(text, str) else text, soft_wrap=True)
+
+    def progress(self, **fields: Any) -> None:
+        """Any of `description`, `completed` and `total`."""
+        self._progress.update(self._bar, **fields)
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        if columns := [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]:
+            self.say("  ".join([f"step {step:>4}", *columns]))
+        for name, score in _scores(metrics).items():
+            self.say(f"step {step:>4}  {name} {score:.3f}", "cyan")
+
+    def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
+        """The first and last scores, some of the latest replies, and where the model is."""
+        self._progress.stop()
+        before: Metrics = {}
+        after: Metrics = {}
+        for metrics in history:
+            before, after = _scores(metrics) | before, after | _scores(metrics)
+        if after:
+            scores = Table("", "before", "after", box=None, padding=(0, 2, 0, 0))
+            for name in after:
+                scores.add_row(name, f"{before[name]:.3f}", f"{after[name]:.3f}")
+            self._console.print("", scores)
+        if episodes := [e for group in groups for e in group.successful[:1] if e.turns][:SAMPLE_REPLIES]:
+            replies = Table("prompt", "reply", "reward", box=None, padding=(0, 2, 0, 0))
+            for episode in episodes:
+                turn = episode.turns[-1]
+                texts = str(turn.messages[-1].get("content"))[-200:], turn.reply.text[:200]
+                replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
+            self._console.print("", replies)
+        self.say(f"\nThe model is in {model}", "green")
+
+
+def _scores(metrics: Metrics) -> Metrics:
+    return {key: value for key, value in metrics.items() if re.fullmatch(r"eval/[^/]+/reward", key)}

@@ -1,0 +1,60 @@
+"""An episode as a line of `episodes.jsonl`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ramet.records import Episode, Group, Message
+
+MAX_TEXT = 200_000
+"""Longer texts are stored cut: one runaway tool result must not swell the file."""
+
+
+def episode_record(step: int, group: Group, episode: Episode, token_text: Callable[[int], str]) -> dict[str, Any]:
+    messages: list[Message] = []
+
+    def index_of(message: Message) -> int:
+        if message not in messages:
+            messages.append(message)
+        return messages.index(message)
+
+    turns = [
+        {
+            "prompt": [index_of(message) for message in turn.messages],
+            "reply": index_of(turn.reply.message),
+            "finish_reason": turn.completion.finish_reason,
+            "train": turn.train,
+            "versions": turn.completion.versions,
+            "prompt_tokens": len(turn.request.prompt_ids),
+            "token_ids": turn.completion.token_ids,
+            "tokens": [token_text(token) for token in turn.completion.token_ids],
+            "logprobs": [round(logprob, 4) for logprob in turn.completion.logprobs],
+        }
+        for turn in episode.turns
+    ]
+    return {
+        "id": episode.id,
+        "kind": group.kind,
+        "source": group.source,
+        "task_id": group.task_id,
+        "task_hash": group.task_hash,
+        "group_id": group.id,
+        "epoch": group.epoch,
+        "step": step,
+        "outcome": episode.outcome,
+        "reward": episode.reward,
+        "advantage": episode.advantage,
+        "versions": episode.versions,
+        "cause": episode.cause,
+        "error": _cut(episode.error),
+        "seconds": round(episode.seconds, 3),
+        "messages": _cut(messages),
+        "turns": turns,
+    }
+
+
+def _cut(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return f"{value[:MAX_TEXT]}[... {len(value) - MAX_TEXT:,} more characters]"
+    if isinstance(value, dict):
+        return {key: _cut(item) for key, item in value.items()}
+    return [_cut(item) for item in value] if isinstance(value, list) else value

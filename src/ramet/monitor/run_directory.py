@@ -1,0 +1,98 @@
+"""A run's folder: who may write to it, and what it says about itself."""
+
+import fcntl
+import json
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from ramet.durable import write_json
+from ramet.errors import UserError
+
+FORMAT = 1
+Status = Literal["running", "done", "stopped", "failed"]
+
+
+def read_run(folder: Path) -> dict[str, Any] | None:
+    """The content of `run.json`, or None if the folder is not a run directory."""
+    try:
+        run = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    if not isinstance(run, dict) or not {"format", "kind", "status", "versions"} <= run.keys():
+        return None
+    if run["format"] != FORMAT:
+        raise UserError(f"{folder} has format {run['format']}, and this ramet reads format {FORMAT}. Upgrade ramet.")
+    return run
+
+
+def check_destination(folder: Path, kind: str, resume: bool, clean: bool) -> None:
+    if resume and clean:
+        raise UserError("--resume goes on with a run and --clean deletes it. Give one of them.")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    run = read_run(folder)
+    if run is None:
+        raise UserError(f"{folder} exists and is not a run directory, so ramet leaves it alone. Set another run.name.")
+    if resume and run["kind"] != kind:
+        raise UserError(f"{folder} is a run of `ramet {run['kind']}`, which `ramet {kind}` cannot resume.")
+    if not (resume or clean):
+        raise UserError(
+            f"The run {folder} exists. Add --resume to go on, --clean to delete it, or set another run.name."
+        )
+
+
+class RunDirectory:
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path = path
+        earlier = read_run(path) or {}
+        attempt = earlier.get("attempt", 0) + 1
+        self.log_stem = path / "logs" / f"attempt-{attempt}"
+        self._run = {
+            "format": FORMAT,
+            "kind": kind,
+            "status": "running",
+            "attempt": attempt,
+            "created": earlier.get("created", time.time()),
+            "versions": {name: version(name) for name in ("ramet", "torch", "transformers")}
+            | {"python": platform.python_version()},
+            "command": sys.argv,
+        }
+        self.set_status("running")
+        self.log_stem.parent.mkdir(exist_ok=True)
+
+    def set_status(self, status: Status, error: str | None = None) -> None:
+        write_json(self.path / "run.json", self._run | {"status": status, "error": error})
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keep other launchers out. The kernel drops the lock when we die, however that happens."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"The run directory {folder} cannot be made: {error.strerror}.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another ramet is running in {folder}.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def empty(folder: Path) -> None:
+    """`run.json` goes last, so that what an interruption leaves is still known for a run directory."""
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "run.json"):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()

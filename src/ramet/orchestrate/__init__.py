@@ -1,0 +1,1 @@
+"""Which episodes run when, and which of them make a step."""

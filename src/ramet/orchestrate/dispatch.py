@@ -1,0 +1,88 @@
+"""How many episodes run at a time, and when their requests reach the sampler.
+
+In lockstep (`deterministic = true`), episodes start and requests go out only while every live episode is waiting for
+the sampler, and in a fixed order. The engine then sees the same batches however long the environments take.
+"""
+
+import asyncio
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from itertools import count
+
+from ramet.orchestrate.source import Source
+from ramet.records import Completion, Request, Sampler
+
+_Held = tuple[str, Request, asyncio.Future[Completion]]
+
+
+class Dispatcher:
+    def __init__(self, sampler: Sampler, max_inflight: int, lockstep: bool) -> None:
+        self._sampler, self._max_inflight, self._lockstep = sampler, max_inflight, lockstep
+        self._queues: dict[Source, deque[tuple[int, asyncio.Future[None]]]] = defaultdict(deque)
+        self._tickets = count()
+        self._live: Counter[Source] = Counter()
+        self._held: list[_Held] = []
+        self._round: asyncio.Task[None] | None = None
+        self._pump_due = False
+
+    @asynccontextmanager
+    async def slot(self, source: Source) -> AsyncIterator[None]:
+        """Held by an episode while it runs. First come, first served."""
+        granted = asyncio.get_running_loop().create_future()
+        self._queues[source].append((next(self._tickets), granted))
+        self._pump_soon()
+        try:
+            await granted
+            yield
+        finally:
+            if not granted.cancelled():
+                self._live[source] -= 1
+            self._pump_soon()
+
+    async def sample(self, episode_id: str, request: Request) -> Completion:
+        if not self._lockstep:
+            return await self._sampler.sample(request)
+        completion = asyncio.get_running_loop().create_future()
+        self._held.append((episode_id, request, completion))
+        self._pump_soon()
+        return await completion
+
+    def _pump_soon(self) -> None:
+        if not self._pump_due:
+            self._pump_due = True
+            asyncio.get_running_loop().call_soon(self._pump)
+
+    def _pump(self) -> None:
+        self._pump_due = False
+        self._held = [held for held in self._held if not held[2].cancelled()]
+        if self._lockstep and (self._round or len({held[0] for held in self._held}) < self._live.total()):
+            return
+        if not self._grant_slots() and self._held:
+            held, self._held = sorted(self._held, key=lambda held: (held[0], held[1].seed)), []
+            self._round = asyncio.create_task(self._run_round(held))
+
+    def _grant_slots(self) -> bool:
+        before = self._live.total()
+        while self._live.total() < self._max_inflight:
+            ready = [
+                source
+                for source, queue in self._queues.items()
+                if queue and self._live[source] < (source.config.env.max_inflight or self._max_inflight)
+            ]
+            if not ready:
+                break
+            source = min(ready, key=lambda source: self._queues[source][0][0])
+            _, granted = self._queues[source].popleft()
+            if not granted.cancelled():
+                self._live[source] += 1
+                granted.set_result(None)
+        return self._live.total() > before
+
+    async def _run_round(self, held: list[_Held]) -> None:
+        sampling = (self._sampler.sample(request) for _, request, _ in held)
+        for (*_, future), result in zip(held, await asyncio.gather(*sampling, return_exceptions=True), strict=True):
+            if not future.cancelled():
+                future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+        self._round = None
+        self._pump_soon()

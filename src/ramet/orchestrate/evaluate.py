@@ -1,0 +1,39 @@
+"""Evaluation during training. The caller holds back the next update, so all of it is on one policy version."""
+
+import time
+from pathlib import Path
+
+from ramet.monitor.monitor import Monitor
+from ramet.orchestrate.concurrently import together
+from ramet.orchestrate.player import Player
+from ramet.orchestrate.source import Source
+from ramet.orchestrate.source_config import EvalSources
+from ramet.orchestrate.statistics import eval_metrics
+from ramet.records import Group
+
+
+def eval_sources(config: EvalSources | None, seed: int, log_stem: Path) -> list[Source]:
+    return [Source("eval", source, source.group_size, seed, log_stem) for source in config.source] if config else []
+
+
+class Evaluator:
+    name = "eval"
+
+    def __init__(self, sources: list[Source], interval: int, player: Player, monitor: Monitor) -> None:
+        self._sources, self.interval, self._player, self._monitor = sources, interval, player, monitor
+
+    async def measure(self, step: int) -> None:
+        started = time.monotonic()
+        self._monitor.doing("evaluating")
+        draws = []
+        for source in self._sources:
+            source.rewind()
+            while draw := await source.draw(epochs=1):
+                draws.append((source, draw))
+        groups: list[Group] = await together(self._player.group(source, draw, step) for source, draw in draws)
+        metrics = {"time/eval": time.monotonic() - started}
+        for source in self._sources:
+            own = eval_metrics([group for group in groups if group.source == source.name])
+            metrics |= {f"eval/{source.name}/{key}": value for key, value in own.items()}
+            self._player.health(source).check_ever_worked()
+        self._monitor.record(step, metrics, groups)

@@ -1,0 +1,110 @@
+"""The steps of RL.
+
+Groups play as tasks of their own, which wait for a slot (`dispatch`), their worker and the sampler. A step starts as
+many as may run ahead, waits for a batch of them (`backlog`), then for the trainer, and publishes the new weights.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Any
+
+from ramet.algorithms.grpo import grpo
+from ramet.monitor.monitor import Monitor
+from ramet.orchestrate.backlog import Backlog, Entry
+from ramet.orchestrate.config import OrchestratorConfig
+from ramet.orchestrate.mixture import Mixture
+from ramet.orchestrate.player import Player
+from ramet.orchestrate.statistics import train_metrics, why_no_signal
+from ramet.records import Group, Metrics, Sampler, Trainer
+
+logger = logging.getLogger(__name__)
+
+EXPLAIN_NO_SIGNAL_AT = 3
+
+
+class Orchestrator:
+    """The RL objective: where a step's samples come from."""
+
+    def __init__(
+        self,
+        config: OrchestratorConfig,
+        max_steps: int | None,
+        mixture: Mixture,
+        player: Player,
+        sampler: Sampler,
+        trainer: Trainer,
+        monitor: Monitor,
+    ) -> None:
+        self._config, self._max_steps, self._mixture, self._player = config, max_steps, mixture, player
+        self._sampler, self._trainer, self._monitor = sampler, trainer, monitor
+        self._backlog = Backlog(config.batch_size, config.max_off_policy_steps)
+        self._batch: list[Entry] = []
+        self._waited = self._sampler_idle = 0.0
+        self._steps_without_signal = 0
+        self.version = 0
+        """How many updates the weights have had."""
+
+    @property
+    def total_steps(self) -> int | None:
+        episodes = self._mixture.total_episodes
+        limits = [self._max_steps, episodes and math.ceil(episodes / self._config.batch_size)]
+        return min(filter(None, limits), default=None)
+
+    async def prepare(self, step: int) -> bool:
+        """Wait for the step's batch. False if the tasks have run out."""
+        started, idle_before = time.monotonic(), self._sampler.idle_seconds
+        self._monitor.doing("sampling")
+        if not self._backlog.entries:
+            # Empties the cache. A step then samples alike whether an evaluation or a resume came before it.
+            await self._sampler.publish(self.version)
+        await self._admit(step)
+        self._batch = await self._backlog.next_batch(step)
+        self._waited, self._sampler_idle = time.monotonic() - started, self._sampler.idle_seconds - idle_before
+        return bool(self._batch)
+
+    async def train(self, step: int) -> tuple[Metrics, list[Group]]:
+        started, idle_before = time.monotonic(), self._sampler.idle_seconds
+        groups = [entry.group for entry in self._batch]
+        samples = [sample for group in groups for sample in grpo(group)]
+        metrics = train_metrics(groups, self.version)
+        result = await self._trainer.step(step, samples)
+        if result.updated:
+            self.version += 1
+            await self._sampler.publish(self.version)
+        self._backlog.remove(self._batch)
+        trained = time.monotonic() - started
+        idle = self._sampler_idle + self._sampler.idle_seconds - idle_before
+        self._backlog.pace(self._waited + trained, self._waited, idle)
+        self._warn_without_signal(step, groups, result.metrics["tokens/trained"] > 0)
+        return metrics | result.metrics | {"time/wait": self._waited, "time/train": trained}, groups
+
+    def state(self) -> dict[str, Any]:
+        untrained = [(entry.source, entry.draw) for entry in self._backlog.entries]
+        return {"version": self.version, "sources": self._mixture.state(untrained)}
+
+    async def restore(self, state: dict[str, Any]) -> None:
+        self.version = state["version"]
+        await self._mixture.restore(state["sources"])
+
+    async def aclose(self) -> None:
+        playing = [entry.playing for entry in self._backlog.entries if entry.playing]
+        for task in playing:
+            task.cancel()
+        await asyncio.gather(*playing, return_exceptions=True)
+
+    async def _admit(self, step: int) -> None:
+        steps_left = self._max_steps and self._max_steps - step + 1
+        while self._backlog.has_room(steps_left) and (drawn := await self._mixture.draw()):
+            self._backlog.add(*drawn, step)
+        for entry in self._backlog.entries:  # all at once, as lockstep needs
+            if entry.playing is None:
+                entry.playing = asyncio.create_task(self._player.group(entry.source, entry.draw, entry.draw.epoch))
+
+    def _warn_without_signal(self, step: int, groups: list[Group], had_signal: bool) -> None:
+        streak = self._steps_without_signal = 0 if had_signal else self._steps_without_signal + 1
+        if streak % 25 == EXPLAIN_NO_SIGNAL_AT:
+            logger.warning("%d steps in a row have had no signal: %s.", streak, why_no_signal(groups))
+        elif streak:
+            logger.warning("Step %d had no signal, and updated nothing.", step)

@@ -1,0 +1,132 @@
+"""Sources, and the groups of sources whose keys are defaults for them."""
+
+from collections import Counter
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+
+from ramet.env.config import EnvConfig, SharedEnvConfig
+from ramet.options import Marker, Options
+
+
+class SamplingConfig(Options):
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy, for evaluation only."""
+    max_completion_tokens: PositiveInt | None = None
+    """The longest reply. Unset, a reply may fill `seq_len`."""
+
+
+class SelectConfig(Options):
+    """Applied in this order."""
+
+    shuffle: bool = False
+    """Shuffle the tasks, and the chosen ones again at every epoch."""
+    seed: NonNegativeInt | None = None
+    """For the shuffle. Unset, it is the run's seed."""
+    skip: NonNegativeInt = 0
+    """Leave out this many tasks."""
+    limit: PositiveInt | None = None
+    """Take at most this many tasks."""
+
+
+class SourceDefaults(Options):
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    select: SelectConfig = Field(default_factory=SelectConfig)
+
+
+class SourceConfig(SourceDefaults):
+    name: str = Field(pattern=r"^[\w-]+$")
+    """Letters, digits, `_` and `-`. It names the source in flags, metrics and episodes."""
+    env: EnvConfig
+
+
+class TrainSourceConfig(SourceConfig):
+    select: Annotated[SelectConfig, Marker.FIXED] = Field(default_factory=SelectConfig)
+    ratio: PositiveFloat = 1.0
+    """Its share of the groups, against the other sources' ratios."""
+
+    @model_validator(mode="after")
+    def _samples_at_random(self) -> Self:
+        if self.sampling.temperature == 0:
+            raise ValueError("Training needs a temperature above 0: greedy replies are all alike, and teach nothing.")
+        return self
+
+
+class EvalSourceConfig(SourceConfig):
+    group_size: PositiveInt = 1
+    """Episodes per task."""
+
+
+class SourceGroup(SourceDefaults):
+    """A key that both a group and its sources have is a default for the sources."""
+
+    source_type: ClassVar[type[SourceConfig]]
+    env: SharedEnvConfig = Field(default_factory=SharedEnvConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hand_down_defaults(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("source"), list):
+            return data
+        defaults = {key: value for key, value in data.items() if key in cls.source_type.model_fields}
+        return data | {"source": [_over(defaults, source) for source in data["source"]]}
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = Counter(source.name for source in getattr(self, "source", ()))
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"Two sources are named {twice[0]!r}. Give each its own name.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _leave_defaults_to_the_group(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """In `config.json`, so that a flag that changes the group's value still reaches the sources."""
+        data = dump(self)
+        if info.context == "stored":
+            data["source"] = [_without(data, source) for source in data["source"]]
+        return data
+
+
+class TrainSources(SourceGroup):
+    source_type = TrainSourceConfig
+    source: list[TrainSourceConfig] = Field(min_length=1)
+
+
+class EvalSources(SourceGroup):
+    source_type = EvalSourceConfig
+    group_size: PositiveInt = 1
+    """Episodes per task."""
+    source: list[EvalSourceConfig] = Field(min_length=1)
+
+
+class OnlineEvalConfig(EvalSources):
+    interval: PositiveInt = 100
+    """Steps between evaluations. There is also one before the first step, and one after the last."""
+
+
+def _mergeable(default: Any, own: Any) -> bool:
+    return isinstance(default, dict) and isinstance(own, dict) and own.get("type") in (None, default.get("type"))
+
+
+def _over(default: Any, own: Any) -> Any:
+    if not _mergeable(default, own):
+        return own
+    return default | {key: _over(default.get(key), value) for key, value in own.items()}
+
+
+def _without(default: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without(default[key], value) if _mergeable(default.get(key), value) else value
+        for key, value in own.items()
+        if key not in default or default[key] != value
+    }

@@ -1,0 +1,87 @@
+"""The embedded engine: continuous batching on the model that the trainer trains. A step is schedule, run, record."""
+
+from collections.abc import Callable
+
+import torch
+
+from ramet.model import packed
+from ramet.model.language_model import LanguageModel
+from ramet.records import Request
+from ramet.sample.cache import PrefixCache
+from ramet.sample.config import InferenceConfig
+from ramet.sample.runner import Runner
+from ramet.sample.scheduler import Job, Plan, Scheduler
+
+CPU_CACHE_BYTES = 2**30
+MAX_RUNNING = 256
+
+
+class Engine:
+    def __init__(
+        self, model: LanguageModel, config: InferenceConfig, seq_len: int, decode: Callable[[list[int]], str]
+    ) -> None:
+        self.model, self._decode = model, decode
+        capacity = config.kv_cache_tokens
+        if capacity == "auto":
+            capacity = max(seq_len, _default_capacity(model))
+        step_tokens = 1024 if model.device.type == "cpu" else 8192
+        self.scheduler = Scheduler(PrefixCache(capacity), step_tokens, MAX_RUNNING)
+        self._runner = Runner(model, capacity)
+        self.version = 0
+        self.computed_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> Job:
+        length, capacity = len(request.prompt_ids) + request.max_tokens, self.scheduler.cache.capacity
+        if not request.prompt_ids or request.max_tokens < 1 or length > capacity:
+            raise ValueError(f"A request needs a prompt, a token to sample, and at most {capacity} tokens in all.")
+        job = Job(request, list(request.prompt_ids))
+        self.scheduler.waiting.append(job)
+        return job
+
+    def step(self) -> list[Job]:
+        """Returns the jobs that finished."""
+        plan = self.scheduler.plan()
+        drawn = self._runner.run(plan)
+        self.computed_tokens += sum(len(job.slots) - start for job, start in plan.spans)
+        finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, *token)]
+        for job in finished:
+            self.scheduler.remove(job)
+        return finished
+
+    def publish(self, version: int) -> None:
+        """The model's weights are now `version`. Jobs in flight go on, with the keys and values that they have."""
+        if version != self.version:
+            packed.drop_trained_copies(self.model)
+        packed.pack(self.model)
+        self.scheduler.cache.start_version()
+        self.version = version
+
+    def _record(self, job: Job, token: int, logprob: float) -> bool:
+        request, completion = job.request, job.completion
+        job.tokens.append(token)
+        completion.token_ids.append(token)
+        completion.logprobs.append(logprob)
+        if self.version not in completion.versions:
+            completion.versions.append(self.version)
+        if token in request.stop_ids or self._wrote_stop_string(job):
+            completion.finish_reason = "stop"
+        return completion.finish_reason == "stop" or len(completion.token_ids) == request.max_tokens
+
+    def _wrote_stop_string(self, job: Job) -> bool:
+        if not (stops := job.request.stop):
+            return False
+        # A token holds at least a byte. One more, as a decoder may drop the first token's leading space.
+        tail = self._decode(job.completion.token_ids[-max(len(stop.encode()) for stop in stops) - 1 :])
+        return any(stop in tail for stop in stops)
+
+
+def _default_capacity(model: LanguageModel) -> int:
+    probe = Runner(model, capacity=1)
+    probe.run(Plan(spans=[(Job(Request([0], 1), tokens=[0], slots=[0]), 0)]))
+    on_cpu = model.device.type == "cpu"
+    budget = CPU_CACHE_BYTES if on_cpu else torch.cuda.get_device_properties(model.device).total_memory // 5
+    return budget // probe.store.bytes_per_slot

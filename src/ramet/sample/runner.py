@@ -1,0 +1,55 @@
+"""Running a plan through the model, and drawing the next tokens."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.errors import RunError
+from ramet.model.language_model import LanguageModel
+from ramet.sample.cached_attention import CachedLayout, KVStore
+from ramet.sample.scheduler import Job, Plan
+
+
+class Runner:
+    def __init__(self, model: LanguageModel, capacity: int) -> None:
+        self._model = model
+        self.store = KVStore(capacity)
+
+    @torch.inference_mode()
+    def run(self, plan: Plan) -> list[tuple[int, float]]:
+        """The next token and its log-probability, for each job of `plan.sampling`."""
+        spans = sorted(plan.spans, key=lambda span: span[0].tokens)  # relatives side by side
+        tokens = [token for job, start in spans for token in job.tokens[start : len(job.slots)]]
+        positions = [position for job, start in spans for position in range(start, len(job.slots))]
+        row_of = {slot: row for row, slot in enumerate(slot for job, start in spans for slot in job.slots[start:])}
+        rows, row_of_job = np.unique([row_of[job.slots[-1]] for job in plan.sampling], return_inverse=True)
+        device = self._model.device
+        logits = self._model(
+            torch.tensor(tokens, device=device),
+            torch.tensor(positions, device=device),
+            CachedLayout(self.store, [(np.array(job.slots), start) for job, start in spans], device),
+            lambda head, hidden: head.logits(hidden[rows.tolist()]) if len(rows) else None,
+        )
+        return draw(logits[row_of_job.tolist()], plan.sampling) if plan.sampling else []
+
+
+def draw(logits: Tensor, jobs: list[Job]) -> list[tuple[int, float]]:
+    """Sample by inverting the distribution function. Temperature 0 is greedy, with the log-probabilities of 1."""
+    temperatures = logits.new_tensor([job.request.temperature for job in jobs])[:, None]
+    logprobs = logits.div_(temperatures.where(temperatures > 0, 1.0)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # in fp32, rare tokens would get no room at all
+    if not cumulative[:, -1].isfinite().all():
+        raise RunError("The model's logits are not finite. Its weights may have diverged: try a lower learning rate.")
+    points = cumulative.new_tensor([_uniform(job.request.seed, len(job.completion.token_ids)) for job in jobs])
+    tokens = torch.searchsorted(cumulative, points[:, None] * cumulative[:, -1:], right=True)
+    if not all(job.request.temperature for job in jobs):
+        tokens = tokens.where(temperatures > 0, logprobs.argmax(-1, keepdim=True))
+    return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
+
+
+def _uniform(seed: int, position: int) -> float:
+    """In [0, 1), and keyed: a request's randomness does not depend on its batch, its device or a preemption."""
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 12) / 2**52

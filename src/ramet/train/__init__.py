@@ -1,0 +1,1 @@
+"""Forest packing, losses, optimizers, checkpoints and the trainer."""

@@ -1,0 +1,107 @@
+"""Packing samples into forests: trees of tokens laid out depth-first, in which a shared prefix stands once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ramet.records import Ints, Sample
+
+PASS_COST = 16
+"""What one more forward pass costs, in tokens, when choosing where to split."""
+
+
+@dataclass(frozen=True)
+class Forest:
+    tokens: Ints  # [N]
+    positions: Ints  # [N] a node's depth
+    ends: Ints  # [N] where a node's subtree ends: query q sees key k when k <= q < ends[k]
+    targets: NDArray[np.void]  # [T] `TARGET` records, ordered by node and temperature
+    target_nodes: Ints  # [T] the node that predicts each target
+    target_tokens: Ints  # [T]
+
+
+@dataclass
+class _Path:
+    """From a root to a leaf, with the samples that lie along it."""
+
+    tokens: Ints
+    shared: int
+    """How many tokens it has in common with the path before it."""
+    samples: list[Sample] = field(default_factory=list)
+
+
+def pack(samples: Sequence[Sample], budget: int) -> list[Forest]:
+    """Forests of at most `budget` tokens, with each target in one. A single path over the budget stands alone.
+
+    The result does not depend on the order of `samples`.
+    """
+    paths = _leaf_paths(samples)
+    return [_lay_out(paths[start:stop]) for start, stop in pairwise(_cheapest_cuts(paths, budget))]
+
+
+def _inputs(sample: Sample) -> Ints:
+    """Tokens from the last target on predict nothing."""
+    return sample.token_ids[: sample.targets["index"].max()]
+
+
+def _leaf_paths(samples: Sequence[Sample]) -> list[_Path]:
+    def order(sample: Sample) -> tuple[bytes, bytes, bytes]:
+        # Any order by content is depth-first, as it keeps those with a common prefix together.
+        return _inputs(sample).tobytes(), sample.token_ids.tobytes(), sample.targets.tobytes()
+
+    paths: list[_Path] = []
+    for sample in sorted((sample for sample in samples if len(sample.targets)), key=order):
+        tokens = _inputs(sample)
+        shared = _common_length(paths[-1].tokens, tokens) if paths else 0
+        if paths and shared == len(paths[-1].tokens):
+            paths[-1].tokens = tokens
+        else:
+            paths.append(_Path(tokens, shared))
+        paths[-1].samples.append(sample)
+    return paths
+
+
+def _common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _cheapest_cuts(paths: list[_Path], budget: int) -> list[int]:
+    """Where forests start and end in `paths`, so that the fewest ancestors are repeated."""
+    shared = np.array([path.shared for path in paths], dtype=np.int64)
+    own_before = np.cumsum([0, *(len(path.tokens) - path.shared for path in paths)])
+    cost, start_of = np.zeros(len(paths) + 1), [0] * (len(paths) + 1)
+    for stop in range(1, len(paths) + 1):
+        earliest = min(int(np.searchsorted(own_before, own_before[stop] - budget)), stop - 1)
+        starts = np.arange(earliest, stop)
+        fits = (shared[starts] + own_before[stop] - own_before[starts] <= budget) | (starts == stop - 1)
+        costs = np.where(fits, cost[starts] + shared[starts] + PASS_COST, np.inf)
+        cost[stop], start_of[stop] = costs.min(), earliest + int(costs.argmin())
+    cuts = [len(paths)]
+    while cuts[-1]:
+        cuts.append(start_of[cuts[-1]])
+    return cuts[::-1]
+
+
+def _lay_out(paths: list[_Path]) -> Forest:
+    size = paths[0].shared + sum(len(path.tokens) - path.shared for path in paths)
+    tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
+    targets, target_nodes, target_tokens = [], [], []
+    nodes, filled = np.empty(0, np.int64), 0  # nodes: those of the current path
+    for path in paths:
+        shared = path.shared if filled else 0
+        own = np.arange(filled, filled + len(path.tokens) - shared)
+        tokens[own], positions[own] = path.tokens[shared:], np.arange(shared, len(path.tokens))
+        nodes, filled = np.concatenate([nodes[:shared], own]), filled + len(own)
+        ends[nodes] = filled
+        for sample in path.samples:
+            targets.append(sample.targets)
+            target_nodes.append(nodes[sample.targets["index"] - 1])
+            target_tokens.append(sample.token_ids[sample.targets["index"]])
+    all_targets, all_nodes = np.concatenate(targets), np.concatenate(target_nodes)
+    order = np.lexsort((all_targets["temperature"], all_nodes))
+    return Forest(tokens, positions, ends, all_targets[order], all_nodes[order], np.concatenate(target_tokens)[order])

@@ -1,0 +1,69 @@
+"""A misbehaving environment costs its own episodes, and no more."""
+
+import pytest
+
+import ramet
+from ramet.env import process
+from ramet.orchestrate import health
+from tests.runs import lines, rl_config, source, status, steps
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(health, "FIRST_BACKOFF_SECONDS", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "cause"),
+    [
+        ("raise", "error", "KeyError"),
+        ("none", "error", "BadReward"),
+        ("nan", "error", "BadReward"),
+        ("sys.exit", "error", "SystemExit"),
+        ("os._exit", "error", "crash"),
+        ("spin", "timeout", "timeout"),
+        ("block", "timeout", "timeout"),
+        ("hang", "timeout", "timeout"),
+    ],
+)
+def test_a_fault_costs_one_episode(model_folder, tmp_path, fault, outcome, cause):
+    timeout = {"rollout": 2} if outcome == "timeout" else None
+    faulty = source("faulty", timeout=timeout, fault=fault, marker=str(tmp_path / "cleaned"))
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [faulty], max_steps=2))
+    episodes = lines(run, "episodes")
+    (failed,) = [episode for episode in episodes if episode["outcome"] != "ok"]
+    assert (failed["id"], failed["outcome"], failed["reward"]) == ("train-faulty-0-1-0", outcome, None)
+    assert len(episodes) == 16 and steps(run)[0][f"failures/faulty/{cause}"] == 1
+    siblings = lines(run, "episodes", group_id=failed["group_id"], outcome="ok")
+    mean = sum(episode["reward"] for episode in siblings) / 3
+    assert [e["advantage"] for e in siblings] == pytest.approx([e["reward"] - mean for e in siblings])
+    assert (tmp_path / "cleaned").exists() == (fault == "hang")
+
+
+def test_silence_is_a_timeout_even_without_a_rollout_deadline(model_folder, tmp_path):
+    silent = source("faulty", timeout={"idle": 1}, fault="hang", marker=str(tmp_path / "cleaned"))
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [silent], max_steps=1))
+    assert [episode["cause"] for episode in lines(run, "episodes", outcome="timeout")] == ["idle"]
+
+
+@pytest.mark.parametrize("max_steps", [1, 100])
+def test_a_source_that_never_works_ends_the_run_with_the_users_traceback(model_folder, tmp_path, max_steps):
+    with pytest.raises(ramet.RunError, match=r"(?s)environments\.py.*no such key") as raised:
+        ramet.run("rl", rl_config(model_folder, tmp_path, [source("broken")], max_steps=max_steps))
+    assert "worker.py" not in str(raised.value)
+    assert status(tmp_path / "run") == "failed" and len(steps(tmp_path / "run")) <= 4
+
+
+def test_an_outage_uses_up_no_tasks(model_folder, tmp_path):
+    judged = source("judged", down_file=str(tmp_path / "down"), down_at=2, seconds=1)
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [judged]))
+    assert [episode["task_id"] for episode in lines(run, "episodes", outcome="ok")] == sorted([*range(6)] * 4)
+
+
+def test_an_endless_outage_ends_the_run_with_a_checkpoint(model_folder, tmp_path):
+    judged = source("judged", down_file=str(tmp_path / "down"), down_at=2, seconds=1000)
+    judged["env"]["max_outage"] = 0.5
+    with pytest.raises(ramet.RunError, match=r"(?s)max_outage.*the judge is down"):
+        ramet.run("rl", rl_config(model_folder, tmp_path, [judged]))
+    assert (tmp_path / "run/checkpoints/step_1").is_dir()

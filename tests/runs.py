@@ -1,0 +1,49 @@
+"""Configs for short runs, and readers of what they leave."""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+ENVIRONMENTS = str(Path(__file__).with_name("environments.py"))
+
+
+def source(function, name=None, workers=1, timeout=None, **args):
+    env = {"id": f"{ENVIRONMENTS}:{function}", "args": args, "workers": workers, "timeout": timeout or {}}
+    return {"name": name or function, "env": env}
+
+
+def rl_config(model, output_dir, sources=None, name="run", orchestrator=None, **top):
+    return {
+        "max_steps": 3,
+        "seq_len": 96,
+        "output_dir": str(output_dir),
+        "run": {"name": name},
+        "model": {"name": str(model)},
+        "trainer": {"optim": {"lr": 1e-2}},
+        "orchestrator": {
+            "batch_size": 8,
+            "group_size": 4,
+            "max_off_policy_steps": 0,
+            "train": {"sampling": {"max_completion_tokens": 6}, "source": sources or [source("letters")]},
+        }
+        | (orchestrator or {}),
+    } | top
+
+
+def lines(run, name, **wanted):
+    records = map(json.loads, (run / f"{name}.jsonl").read_bytes().splitlines())
+    return [record for record in records if wanted.items() <= record.items()]
+
+
+def steps(run):
+    return [record for record in lines(run, "metrics") if "time/step" in record]
+
+
+def status(run):
+    return json.loads((run / "run.json").read_text())["status"]
+
+
+def same_weights(first, second):
+    first, second = (load_file(run / "model" / "model.safetensors") for run in (first, second))
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)

@@ -1,0 +1,152 @@
+import asyncio
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from ramet.model import files, kernels
+from ramet.model.device import Device
+from ramet.records import TARGET, Request, Sample
+from ramet.sample import cached_attention
+from ramet.sample.config import InferenceConfig
+from ramet.sample.embedded import EmbeddedSampler
+from ramet.sample.engine import Engine
+from ramet.train.forest import pack
+from ramet.train.forward import score_forest
+from tests import tiny
+
+
+def engine_for(model, cache_tokens=4096):
+    engine = Engine(model, InferenceConfig(kv_cache_tokens=cache_tokens), 64, tiny.tokenizer().decode)
+    engine.publish(0)
+    return engine
+
+
+def complete(engine, requests):
+    jobs = [engine.add(request) for request in requests]
+    while engine.busy:
+        engine.step()
+    return [job.completion for job in jobs]
+
+
+def groups(temperature=1.0, count=3, siblings=4, max_tokens=12):
+    """Groups with one system prompt."""
+    return [
+        Request([*range(10, 30), *[40 + group] * (3 + group)], max_tokens, temperature, seed=100 * group + sibling)
+        for group in range(count)
+        for sibling in range(siblings)
+    ]
+
+
+def assert_stock_logprobs(reference, requests, completions):
+    for request, completion in zip(requests, completions, strict=True):
+        expected = tiny.stock_logprobs(reference, request.prompt_ids + completion.token_ids, request.temperature)
+        assert completion.logprobs == pytest.approx(expected[-len(completion.token_ids) :].tolist(), abs=2e-5)
+
+
+def largest_ratio_error(model, requests, completions):
+    samples = []
+    for request, completion in zip(requests, completions, strict=True):
+        targets = np.zeros(len(completion.token_ids), TARGET)
+        targets["index"] = len(request.prompt_ids) + np.arange(len(targets))
+        targets["temperature"], targets["logprob"] = request.temperature, completion.logprobs
+        samples.append(Sample(np.array(request.prompt_ids + completion.token_ids), targets))
+    with torch.no_grad():
+        gaps = [score_forest(model, f).logprobs.numpy() - f.targets["logprob"] for f in pack(samples, 4096)]
+    return np.abs(np.expm1(np.concatenate(gaps))).max()
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_cached_equals_stock(tiny_folder, monkeypatch, family, fused):
+    monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
+    monkeypatch.setattr(cached_attention, "MAX_TILE_QUERIES", 16)
+    folder, requests = tiny_folder(family), groups(0.8)
+    assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
+def test_the_importance_ratio_is_one(model_folder, temperature):
+    model, requests = tiny.ours(model_folder), groups(temperature)
+    assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
+
+
+def test_the_importance_ratio_is_one_on_the_real_model():
+    from transformers import AutoTokenizer
+
+    folder = files.fetch(tiny.REAL_MODEL)
+    model, messages = tiny.ours(folder), [{"role": "user", "content": "Tell me a story."}]
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)[
+        "input_ids"
+    ]
+    requests = [Request(prompt, 12, temperature, seed) for temperature in (0.5, 1.0, 1.5) for seed in range(3)]
+    assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
+
+
+def test_greedy_equals_generate(model_folder):
+    request = groups(0.0)[0]
+    expected = tiny.stock(model_folder).generate(torch.tensor([request.prompt_ids]), max_new_tokens=12, do_sample=False)
+    assert complete(engine_for(tiny.ours(model_folder)), [request])[0].token_ids == expected[0, -12:].tolist()
+
+
+def test_draws_follow_the_distribution(model_folder):
+    completions = complete(engine_for(tiny.ours(model_folder)), [Request([5, 6], 1, 0.5, seed) for seed in range(5000)])
+    counts = Counter(completion.token_ids[0] for completion in completions)
+    expected = 5000 * (tiny.stock(model_folder)(torch.tensor([[5, 6]])).logits[0, -1] / 0.5).softmax(-1)
+    chi_square = sum((counts[token] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
+    assert chi_square < 1.35 * tiny.VOCABULARY  # four deviations above its mean
+
+
+def test_each_token_is_computed_once_within_and_across_groups(model_folder):
+    engine, requests = engine_for(tiny.ours(model_folder)), groups()
+    paths = [r.prompt_ids + c.token_ids for r, c in zip(requests, complete(engine, requests), strict=True)]
+    assert engine.computed_tokens == len({tuple(path[:stop]) for path in paths for stop in range(1, len(path))})
+
+
+def test_a_full_cache_changes_no_token_and_fails_no_request(model_folder):
+    model, requests = tiny.ours(model_folder), groups(siblings=6, max_tokens=20)
+    cramped = engine_for(model, cache_tokens=50)
+    completions = complete(cramped, requests)
+    assert cramped.scheduler.preemptions > 0
+    assert [c.token_ids for c in completions] == [complete(engine_for(model), [r])[0].token_ids for r in requests]
+    assert_stock_logprobs(tiny.stock(model_folder), requests, completions)
+
+
+def test_an_update_reaches_new_requests_and_spares_those_in_flight(model_folder):
+    model, reference, requests = tiny.ours(model_folder), tiny.stock(model_folder), groups()
+    engine = engine_for(model)
+    in_flight = engine.add(requests[0])
+    engine.step()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.05)
+    reference.load_state_dict(model.stock.state_dict())
+    engine.publish(1)
+    completions = complete(engine, requests)
+    assert_stock_logprobs(reference, requests, completions)
+    assert in_flight.completion.versions == [0, 1] and completions[0].versions == [1]
+
+
+def test_stop_ids_and_strings_end_a_reply(model_folder):
+    engine = engine_for(tiny.ours(model_folder))
+    free = complete(engine, [Request([5], 40, seed=1)])[0]
+    at = next(n for n in range(3, 40) if engine._decode([free.token_ids[n]]).isalpha())
+    for stop in ({"stop_ids": {free.token_ids[at]}}, {"stop": (engine._decode([free.token_ids[at]]),)}):
+        stopped = complete(engine, [Request([5], 40, seed=1, **stop)])[0]
+        assert (stopped.token_ids, stopped.finish_reason) == (free.token_ids[: at + 1], "stop")
+    assert free.finish_reason == "length"
+
+
+async def test_a_cancelled_request_frees_its_cache(model_folder):
+    engine = engine_for(tiny.ours(model_folder))
+    sampler = EmbeddedSampler(engine, device := Device())
+    serving = asyncio.create_task(sampler.serve())
+    await sampler.publish(0)
+    abandoned = asyncio.create_task(sampler.sample(Request([5], 4000)))
+    await sampler.sample(Request([6], 2))
+    abandoned.cancel()
+    await sampler.sample(Request([7], 2))
+    assert engine.scheduler.cache.available == 4096
+    serving.cancel()
+    device.close()

@@ -1,0 +1,73 @@
+"""Tiny random models, with a byte-level tokenizer and a chat template."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ramet.model import load
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU = torch.device("cpu")
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+MERGES = [("a", "b"), ("t", "h"), ("th", "e"), ("u", "s"), ("e", "r"), ("us", "er")]
+VOCABULARY = 2 + 256 + len(MERGES)
+END = 1
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": END,
+}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def tokenizer():
+    tokens = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, MERGES))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(tokens[:2])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def save(folder, family="llama", seed=0, dtype=torch.float32, **overrides):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def ours(folder):
+    return load.load_model(str(folder), folder, load.load_config(str(folder), folder, 64), CPU)
+
+
+def stock(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def stock_logprobs(model, tokens, temperature=1.0):
+    """Of every token after the first, one sequence at a time."""
+    tokens = torch.as_tensor(tokens)
+    logits = model(tokens[None], use_cache=False).logits[0, :-1]
+    return (logits / temperature).log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))

@@ -1,0 +1,131 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from ramet.errors import RunError, UserError
+from ramet.model import forest_attention, head, kernels
+from ramet.train.config import AdamWConfig, TrainerConfig
+from ramet.train.forest import pack
+from ramet.train.forward import score_forest
+from ramet.train.trainer import ForestTrainer
+from tests import tiny
+from tests.samples import random_samples
+
+
+def stock_backward(folder, samples):
+    """IPO, one sequence at a time. Returns the model, the loss, and each target's log-probability by its path."""
+    model, loss, by_path = tiny.stock(folder), 0, {}
+    for sample in samples:
+        targets = sample.targets
+        temperature = float(targets["temperature"][0])
+        logprobs = tiny.stock_logprobs(model, sample.token_ids, temperature)[targets["index"] - 1]
+        p, q = logprobs.exp(), torch.tensor(targets["logprob"].copy()).exp()
+        loss += (-torch.tensor(targets["advantage"] * targets["rl_weight"]) * p / q * ((p - q).abs() <= 0.3)).sum()
+        for index, logprob in zip(targets["index"], logprobs.tolist(), strict=True):
+            by_path[temperature, *sample.token_ids[: index + 1]] = logprob
+    loss /= sum(len(sample.targets) for sample in samples)
+    loss.backward()
+    return model, loss.item(), by_path
+
+
+def assert_equals_stock(folder, samples, budget):
+    reference, loss, by_path = stock_backward(folder, samples)
+    trainer = ForestTrainer(tiny.ours(folder), TrainerConfig(micro_batch_tokens=budget))
+    assert trainer.backward(samples)["loss/mean"] == pytest.approx(loss, rel=1e-5, abs=1e-6)
+    for name, parameter in reference.named_parameters():
+        assert tiny.relative_error(trainer.parameters[name].grad, parameter.grad) < 1e-5, name
+    for forest in pack(samples, budget):
+        expected = [
+            by_path[float(temperature), *forest.tokens[: node + 1][forest.ends[: node + 1] > node], token]
+            for temperature, node, token in zip(
+                forest.targets["temperature"], forest.target_nodes, forest.target_tokens, strict=True
+            )
+        ]
+        assert score_forest(trainer.model, forest).logprobs.tolist() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("budget", [1, 16, 50, 4096])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_forest_equals_stock(tiny_folder, family, budget):
+    assert_equals_stock(tiny_folder(family), random_samples(seed=budget), budget)
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("seed", range(3))
+def test_forest_equals_stock_over_many_blocks_and_chunks(tiny_folder, monkeypatch, seed, family, fused):
+    monkeypatch.setattr(forest_attention, "MAX_BLOCK_KEYS", 7)
+    monkeypatch.setattr(forest_attention, "MAX_MERGED_PAIRS", 40)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
+    assert_equals_stock(tiny_folder(family), random_samples(seed, longest_branch=30), 4096)
+
+
+def test_forest_equals_stock_on_long_branches(model_folder):
+    assert_equals_stock(model_folder, random_samples(1, count=6, longest_branch=900), 1500)
+
+
+def test_attention_follows_the_tree_and_not_the_square_of_the_batch():
+    def pairs(groups):
+        ends = np.concatenate(
+            [np.repeat([1000, *range(300, 1001, 100)], [200] + [100] * 8) + 1000 * g for g in range(groups)]
+        )
+        layout = forest_attention.ForestLayout(ends, np.zeros_like(ends), tiny.CPU)
+        return sum((q.stop - q.start) * (k.stop - k.start) for q, k, _ in layout.blocks(None, torch.float32))
+
+    assert pairs(1) == 200 * 1000 + 8 * 100 * 100
+    assert pairs(50) == 50 * pairs(1)
+
+
+@pytest.mark.parametrize("max_norm", [0.01, 1e6, None, 0, math.inf, -1])
+def test_the_norm_is_logged_and_clipped_by_the_rules(model_folder, max_norm):
+    samples = random_samples(0)
+    reference, _, _ = stock_backward(model_folder, samples)
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01 if max_norm == 0.01 else math.inf)
+    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
+    applied = {}
+    trainer.optimizer.register_step_pre_hook(
+        lambda *_: applied.update({name: weight.grad.clone() for name, weight in trainer.parameters.items()})
+    )
+    assert trainer.step(1, samples).metrics["optim/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
+    for name, parameter in reference.named_parameters():
+        assert tiny.relative_error(applied[name], parameter.grad) < 1e-5
+
+
+def test_max_norm_refuses_nan_and_warns_of_a_negative(caplog):
+    with pytest.raises(ValueError, match="NaN"):
+        AdamWConfig(max_norm=math.nan)
+    AdamWConfig(max_norm=-1)
+    assert "not clipped" in caplog.text
+
+
+def test_a_non_finite_gradient_changes_nothing_and_ten_end_the_run(model_folder):
+    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig())
+    before = {name: weight.clone() for name, weight in trainer.parameters.items()}
+    samples = random_samples(0, count=2)
+    samples[0].targets["advantage"] = math.inf
+    for step in range(1, 10):
+        result = trainer.step(step, samples)
+        assert not result.updated and result.metrics["optim/skipped"] == 1
+    assert all(weight.equal(before[name]) for name, weight in trainer.parameters.items())
+    with pytest.raises(RunError, match="10 steps in a row"):
+        trainer.step(10, samples)
+
+
+def test_zero_advantages_cost_nothing(model_folder):
+    samples = random_samples(0)
+    for sample in samples:
+        sample.targets["advantage"], sample.targets["logprob"] = 0, math.nan
+    result = ForestTrainer(tiny.ours(model_folder), TrainerConfig()).step(1, samples)
+    assert not result.updated and result.metrics["tokens/computed"] == 0
+
+
+def test_a_checkpoint_runs_no_code(model_folder, tmp_path):
+    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig())
+    trainer.save(tmp_path)
+    (tmp_path / "tensors" / ".metadata").write_bytes(pickle.dumps(print))
+    with pytest.raises(UserError, match=r"builtins\.print"):
+        trainer.load(tmp_path)
