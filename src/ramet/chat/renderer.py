@@ -3,31 +3,126 @@
 from functools import cached_property
 from typing import Any
 
+from ramet.chat.config import RendererConfig
+from ramet.chat.dialect import Dialect, learn_dialect
+from ramet.chat.encoding import Encoder, Marked
+from ramet.chat.omissions import Omissions
+from ramet.chat.packaged import PackagedTemplate
+from ramet.chat.passages import passages
+from ramet.chat.template import JinjaTemplate, Template
+from ramet.chat.template_files import read_template
 from ramet.errors import UserError
 from ramet.records import Message
 
+__all__ = ["Marked", "Renderer", "build_renderer"]
+
 
 class Renderer:
-    def __init__(self, tokenizer: Any, stop_ids: frozenset[int] = frozenset()) -> None:
-        if not tokenizer.chat_template:
-            raise UserError(f"The model in {tokenizer.name_or_path} has no chat template.")
+    def __init__(
+        self, tokenizer: Any, stop_ids: frozenset[int] = frozenset(), template: Template | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        self.stop_ids = (stop_ids | {tokenizer.eos_token_id}) - {None}
+        self.stop_ids: frozenset[int] = (stop_ids | {tokenizer.eos_token_id}) - {None}
+        self._template = template or JinjaTemplate(tokenizer, {})
+        self._omissions = Omissions()
+        if template or tokenizer.chat_template:
+            ends = [self._dialect.turn_end, self._dialect.call_end]
+            self.stop_ids |= set(tokenizer.convert_tokens_to_ids(ends))
+
+    def require_template(self) -> None:
+        """Raise now what rendering messages would raise for a model with no chat template."""
+        self._template.require()
 
     def prompt_ids(self, messages: list[Message], tools: list[Any] | None, limit: int) -> list[int] | None:
         """The tokens after which the assistant speaks. None if they are so far over `limit` that we do not count."""
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise UserError(f"The chat template cannot render these messages: {error}") from None
+        text = self._template.render(self._adapted(messages, tools), tools or None, True, {})
         if len(text) > limit * self._longest_token:
             return None
         # The template writes any BOS itself.
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def training_sequences(
+        self, messages: list[Message], tools: list[Any] | None, roles: frozenset[str], template_args: dict[str, Any]
+    ) -> list[Marked]:
+        """Each message of those roles is trained once; an assistant's under the prompt that it has at inference.
+
+        There is one sequence, and one more each time that the template rewrites the history. A conversation with
+        nothing to train gives one sequence with no mark.
+        """
+        adapted, args = self._adapted(messages, tools), self._readable(template_args)
+
+        def render(part: list[Message], prompt: bool) -> str:
+            return self._template.render(part, tools or None, prompt, args)
+
+        return self._encoder.encode(passages(render, self._dialect, adapted, roles, self._omissions))
+
+    def text_sequence(self, text: str) -> Marked:
+        """Plain text, all trained, with one BOS if the tokenizer adds any, and one EOS."""
+        eos = self.tokenizer.eos_token_id
+        if eos is None:
+            raise UserError(f"The tokenizer of {self.tokenizer.name_or_path} has no EOS. Set renderer.eos_token.")
+        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if ids[: len(self._opening)] != self._opening:
+            ids = self._opening + ids
+        if ids[-1:] != [eos]:
+            ids.append(eos)
+        return Marked(ids, [True] * len(ids))
+
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _adapted(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
+        dialect = self._dialect
+        if tools and not dialect.shows_tools:
+            self._omissions.left_out("the list of tools")
+        try:
+            return [dialect.form.adapt(message) for message in messages]
+        except (AttributeError, TypeError):
+            raise UserError("Messages, and the tool_calls of a message, must be lists of dicts.") from None
+
+    def _readable(self, args: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in args.items() if value is not None}
+        unread = [name for name in given if name not in self._template.argument_names]
+        for name in unread:
+            self._omissions.warn(f"The chat template never reads {name}, so the data's values for it have no effect.")
+        return {name: value for name, value in given.items() if name not in unread}
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return learn_dialect(self._template, self.tokenizer, self.stop_ids)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self._dialect)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        framed, bare = (self.tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
+        return framed[: framed.index(bare[0])]
 
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
+
+
+def build_renderer(config: RendererConfig, tokenizer: Any, stop_ids: frozenset[int]) -> Renderer:
+    """`chat_template` and `eos_token` are set on the tokenizer, which then saves them."""
+    if config.eos_token is not None:
+        if config.eos_token not in tokenizer.get_vocab():
+            raise UserError(
+                f"renderer.eos_token: {config.eos_token!r} is not in the vocabulary of {tokenizer.name_or_path}. "
+                "Name a token that the model has."
+            )
+        tokenizer.add_special_tokens({"eos_token": config.eos_token})
+    if config.chat_template is not None:
+        tokenizer.chat_template = read_template(config.chat_template)
+    if config.name not in ("auto", "default"):
+        packaged = PackagedTemplate(config, tokenizer)
+        return Renderer(tokenizer, stop_ids | packaged.stop_ids, packaged)
+    if not (tokenizer.chat_template or config.args):
+        return Renderer(tokenizer, stop_ids)
+    template = JinjaTemplate(tokenizer, config.args)
+    if config.chat_template or config.args:
+        template.check()
+    return Renderer(tokenizer, stop_ids, template)

@@ -1,0 +1,52 @@
+import json
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from ramet.options import ImportPath, Location, Options
+
+
+class RendererConfig(Options):
+    name: str = Field("auto", min_length=1)
+    """`auto` is the model's chat template. Or a name from the `renderers` package, or `custom` with `import_path`."""
+    import_path: ImportPath | None = None
+    """The class of a custom renderer, as `module.Class` or `file.py:Class`."""
+    chat_template: Location | None = Field(None, min_length=1)
+    """A file, model folder or hub id whose chat template replaces the model's. It is saved with the model."""
+    eos_token: str | None = Field(None, min_length=1)
+    """A token of the vocabulary that replaces the tokenizer's EOS. It is saved with the model."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the template. They can also be plain keys of this table: `enable_thinking = false`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_plain_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict) or not isinstance(args := table.get("args", {}), dict):
+            return table
+        plain = {key: value for key, value in table.items() if key not in cls.model_fields}
+        for key in plain:
+            # Other slips show only once the template is loaded.
+            if near := get_close_matches(key, cls.model_fields, n=1, cutoff=0.75):
+                raise ValueError(f"has no key {key}. Did you mean {near[0]}? (A template argument can go in args.)")
+        own = {key: value for key, value in table.items() if key not in plain}
+        return own | {"args": {key.replace("-", "_"): value for key, value in (args | _typed(plain)).items()}}
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name == "custom") != (self.import_path is not None):
+            raise ValueError('name = "custom" and import_path go together')
+        return self
+
+
+def _typed(plain: dict[str, Any]) -> dict[str, Any]:
+    """A flag with no declared type arrives as text, and a template would take the text "false" for true."""
+
+    def typed(text: str) -> Any:
+        try:
+            value = json.loads(text.lower(), parse_constant=str)
+        except ValueError:
+            return text
+        return value if isinstance(value, bool | int | float) else text
+
+    return {key: typed(value) if isinstance(value, str) else value for key, value in plain.items()}

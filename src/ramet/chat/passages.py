@@ -1,0 +1,78 @@
+"""A conversation as the fewest texts in which each turn follows its own inference prompt."""
+
+import re
+from dataclasses import dataclass, field
+
+from ramet.chat.dialect import Dialect
+from ramet.chat.messages import text_of, with_text
+from ramet.chat.omissions import Omissions
+from ramet.chat.turns import Render, prompt_and_reply
+from ramet.errors import UserError
+from ramet.records import Message
+
+Span = tuple[int, int]
+_BODY_MARK = re.compile(r"QzBody(\d+)(Start|End)")
+
+
+@dataclass
+class Passage:
+    text: str = ""
+    replies: list[Span] = field(default_factory=list)
+    bodies: list[Span] = field(default_factory=list)
+    """Of the trained messages of other roles."""
+
+
+def passages(
+    render: Render, dialect: Dialect, messages: list[Message], roles: frozenset[str], omissions: Omissions
+) -> list[Passage]:
+    found = [Passage()]
+
+    def continue_with(prompt: str, start: int, stop: int, generation_prompt: bool) -> Passage:
+        """The passage that now ends in `prompt`, which is the first to hold messages[start:stop]."""
+        if not prompt.startswith(found[-1].text):
+            found.append(Passage())
+        passage = found[-1]
+        omissions.check_context(messages[start:stop], prompt)
+        if trained := [index for index in range(start, stop) if messages[index].get("role") in other_roles]:
+            passage.bodies += _bodies(render, messages[:stop], generation_prompt, trained, prompt)
+        passage.text = prompt
+        return passage
+
+    other_roles, done = roles - {"assistant"}, 0
+    for index, message in enumerate(messages):
+        if message.get("role") != "assistant" or "assistant" not in roles:
+            continue
+        if index == 0:
+            omissions.warn("An assistant message that opens a conversation has no prompt, so it is not trained.")
+            continue
+        prompt, reply = prompt_and_reply(render, dialect, messages[:index], message)
+        omissions.check_reply(message, reply, dialect)
+        passage = continue_with(prompt, done, index, True)
+        passage.replies.append((len(prompt), len(prompt) + len(reply)))
+        passage.text += reply
+        done = index + 1
+    if done == 0 or any(message.get("role") in other_roles for message in messages[done:]):
+        continue_with(render(messages, False), done, len(messages), False)
+    return found
+
+
+def _bodies(render: Render, messages: list[Message], prompt: bool, trained: list[int], text: str) -> list[Span]:
+    """Where those messages' contents lie in `text`, found by rendering them again between marks."""
+    marked = list(messages)
+    for index in trained:
+        content = text_of(messages[index])
+        if body := content.strip():  # the marks go inside the white space, which a template may trim
+            marked[index] = with_text(
+                messages[index], content.replace(body, f"QzBody{index}Start{body}QzBody{index}End", 1)
+            )
+    rendered = render(marked, prompt)
+    if _BODY_MARK.sub("", rendered) != text:
+        raise UserError(
+            "The chat template rewrites a message that loss_mask trains, so its tokens cannot be told apart."
+        )
+    places: dict[str, dict[str, int]] = {"Start": {}, "End": {}}
+    removed = 0
+    for mark in _BODY_MARK.finditer(rendered):
+        places[mark[2]].setdefault(mark[1], mark.start() - removed)
+        removed += len(mark[0])
+    return [(start, places["End"][index]) for index, start in places["Start"].items() if index in places["End"]]

@@ -1,0 +1,72 @@
+"""What turns messages into text: the tokenizer's Jinja template, or a stand-in for it."""
+
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, Protocol
+
+import jinja2
+import jinja2.meta
+
+from ramet.errors import UserError
+from ramet.records import Message
+
+_SET_BY_CALLER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+
+
+class Template(Protocol):
+    @property
+    def argument_names(self) -> Collection[str]: ...
+
+    def require(self) -> None:
+        """Raise if there is nothing to render with."""
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool, args: dict[str, Any]) -> str:
+        """With `prompt`, the text ends where the assistant starts to speak. A refusal is a `UserError`."""
+
+
+class JinjaTemplate:
+    def __init__(self, tokenizer: Any, args: dict[str, Any]) -> None:
+        self._tokenizer, self._args = tokenizer, args
+
+    def check(self) -> None:
+        """Refuse a template that does not parse, and an argument that it never reads."""
+        self.require()
+        refuse_unknown(self._args, self.argument_names, "the chat template")
+
+    @cached_property
+    def argument_names(self) -> Collection[str]:
+        named = self._tokenizer.chat_template
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        names: set[str] = set()
+        for source in named.values() if isinstance(named, dict) else [named]:
+            try:
+                names |= jinja2.meta.find_undeclared_variables(environment.parse(_GENERATION_TAG.sub("", source)))
+            except jinja2.TemplateSyntaxError as error:
+                raise UserError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        return names - _SET_BY_CALLER
+
+    def require(self) -> None:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                f"The model in {self._tokenizer.name_or_path} has no chat template. "
+                "Set renderer.chat_template to a Jinja file, or to the hub id of a model that has one."
+            )
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool, args: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self._args | args
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(f"The chat template cannot render these messages: {error}") from None
+
+
+def refuse_unknown(args: dict[str, Any], known: Collection[str], reader: str) -> None:
+    for name in args:
+        if name not in known:
+            near = get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"It reads: {', '.join(sorted(known)) or 'no argument'}."
+            raise UserError(f"renderer.{name}: {reader} never reads this argument. {hint}")
