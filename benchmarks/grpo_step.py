@@ -4,6 +4,7 @@
 
 Both sides fine-tune the whole model in fp32 on the same GSM8K prompts in the same order, and sample each batch from
 the newest weights. Each run is a child process of its own, one after the other; its first step is a warm-up.
+TRL's fastest micro-batch size is the peer for time, and 4 is the peer for memory.
 """
 
 import argparse
@@ -12,14 +13,13 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from statistics import mean, median
 
 from measure import run_for_peak_memory
+from side_by_side import MODEL, Run, listed, parse_arguments, print_comparison, read_gsm8k
 
 HERE = Path(__file__).resolve().parent
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS_PER_STEP = 2
 GROUP_SIZE = 8
 BATCH_SIZE = QUESTIONS_PER_STEP * GROUP_SIZE
@@ -41,28 +41,6 @@ WORKLOADS = {"context": Workload(worked_examples=2, new_tokens=32), "reasoning":
 EXAMPLE_ROWS = max(workload.worked_examples for workload in WORKLOADS.values())
 
 
-@dataclass(frozen=True)
-class Run:
-    steps: list[dict]  # lines of metrics.jsonl, without the warm-up
-    peak_bytes: int
-
-    def values(self, key: str) -> list[float]:
-        return [step[key] for step in self.steps]
-
-
-def read_gsm8k(folder: Path | None, count: int) -> list[dict[str, str]]:
-    if folder is None:
-        from datasets import load_dataset
-
-        rows = load_dataset("openai/gsm8k", "main", split=f"train[:{count}]").to_list()
-    else:
-        with (folder / "train.jsonl").open() as file:
-            rows = [json.loads(line) for line in islice(file, count)]
-    if len(rows) < count:
-        raise SystemExit(f"These steps need {count} rows of GSM8K, and the data has {len(rows)}.")
-    return rows
-
-
 def build_prompts(rows: list[dict[str, str]], workload: Workload) -> list[Prompt]:
     """The first rows are the worked examples, the same for every question. The rest are the questions."""
     examples = [
@@ -71,13 +49,6 @@ def build_prompts(rows: list[dict[str, str]], workload: Workload) -> list[Prompt
         for role, column in (("user", "question"), ("assistant", "answer"))
     ]
     return [[*examples, {"role": "user", "content": row["question"]}] for row in rows[EXAMPLE_ROWS:]]
-
-
-def timed_steps(metrics: Path, steps: int) -> list[dict]:
-    by_step: dict[int | None, dict] = {}
-    for line in map(json.loads, metrics.read_text().splitlines()):
-        by_step.setdefault(line["step"], {}).update(line)
-    return [by_step[step] for step in range(2, steps + 2)]
 
 
 def run_ramet(folder: Path, prompts: Path, workload: Workload, steps: int) -> Run:
@@ -102,7 +73,7 @@ def run_ramet(folder: Path, prompts: Path, workload: Workload, steps: int) -> Ru
     file = folder / "ramet.json"
     file.write_text(json.dumps(config))
     peak = run_for_peak_memory([sys.executable, "-m", "ramet", "rl", "@", str(file)], folder / "ramet.log")
-    return Run(timed_steps(folder / "ramet" / "metrics.jsonl", steps), peak)
+    return Run.read(folder / "ramet" / "metrics.jsonl", steps, peak)
 
 
 def run_trl(folder: Path, prompts: Path, workload: Workload, steps: int, micro_batch: int) -> Run:
@@ -123,7 +94,7 @@ def run_trl(folder: Path, prompts: Path, workload: Workload, steps: int, micro_b
     file = output / "job.json"
     file.write_text(json.dumps(job))
     peak = run_for_peak_memory([sys.executable, str(HERE / "grpo_trl.py"), str(file)], output / "log")
-    return Run(timed_steps(output / "metrics.jsonl", steps), peak)
+    return Run.read(output / "metrics.jsonl", steps, peak)
 
 
 def run_workload(folder: Path, prompts: list[Prompt], workload: Workload, args: argparse.Namespace) -> dict[str, Run]:
@@ -142,10 +113,6 @@ def run_workload(folder: Path, prompts: list[Prompt], workload: Workload, args: 
     return runs
 
 
-def listed(numbers: list[float], digits: int = 1) -> str:
-    return ", ".join(f"{number:.{digits}f}" for number in numbers)
-
-
 def print_run(name: str, run: Run) -> None:
     print(
         f"  {name}: steps of {listed(run.values('time/step'))} s"
@@ -154,20 +121,6 @@ def print_run(name: str, run: Run) -> None:
         f" peak PSS {run.peak_bytes / 1e9:.2f} GB",
         flush=True,
     )
-
-
-def print_comparison(runs: dict[str, Run]) -> None:
-    peers = [name for name in runs if name != "ramet"]
-    if "ramet" not in runs or not peers:
-        return
-    ours = runs["ramet"]
-    fastest = min(peers, key=lambda name: median(runs[name].values("time/step")))
-    ratios = [
-        theirs["time/step"] / step["time/step"] for theirs, step in zip(runs[fastest].steps, ours.steps, strict=True)
-    ]
-    print(f"  speed: {median(ratios):.2f}x that of {fastest} (the median of {listed(ratios, 2)})")
-    if MEMORY_PEER in runs:
-        print(f"  memory: {ours.peak_bytes / runs[MEMORY_PEER].peak_bytes:.2f}x that of {MEMORY_PEER}")
 
 
 def needed_flops(cost, prompts: list[list[int]], step: dict) -> float:
@@ -214,32 +167,8 @@ def print_floors(results: dict[str, dict[str, Run]], prompts: dict[str, list[Pro
             print(f"  {workload}, {name}: {median(shares):.0%} (floors of {listed(floors)} s)")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--data", type=Path, help="a folder with GSM8K's train.jsonl (default: openai/gsm8k on the hub)"
-    )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one warm-up (default: 3)")
-    parser.add_argument(
-        "--trl-micro-batches",
-        nargs="+",
-        type=int,
-        choices=[size for size in range(1, BATCH_SIZE + 1) if BATCH_SIZE % size == 0],
-        default=[2, 4],
-        help="the fastest is the peer for time, and 4 is the peer for memory (default: 2 4)",
-    )
-    parser.add_argument("--only", choices=["ramet", "trl"], help="run one side alone")
-    args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-    if args.data and not (args.data / "train.jsonl").is_file():
-        parser.error(f"--data: there is no train.jsonl in {args.data}")
-    return args
-
-
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(__doc__, list(WORKLOADS), BATCH_SIZE, micro_batches=[2, 4])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # ramet would take a GPU if it saw one
     rows = read_gsm8k(args.data, EXAMPLE_ROWS + (args.steps + 1) * QUESTIONS_PER_STEP)
     prompts = {name: build_prompts(rows, WORKLOADS[name]) for name in args.workloads}
@@ -249,7 +178,7 @@ def main() -> None:
             workload = WORKLOADS[name]
             print(f"{name}: {workload.worked_examples} worked examples, {workload.new_tokens} new tokens", flush=True)
             results[name] = run_workload(Path(scratch, name), prompts[name], workload, args)
-            print_comparison(results[name])
+            print_comparison(results[name], MEMORY_PEER)
     print_floors(results, prompts)
 
 
