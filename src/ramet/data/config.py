@@ -1,0 +1,86 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from ramet.options import Location, Marker, Options
+
+
+class ColumnsConfig(Options):
+    """Which column holds what. Unset, it is the column of the same name. A name that is set must exist."""
+
+    messages: str | None = None
+    """A whole conversation, in OpenAI's or ShareGPT's form. Unset, it is `messages` or `conversations`."""
+    prompt: str | None = None
+    """A user's text, or messages."""
+    completion: str | None = None
+    """The assistant's text, or messages, that follow `prompt`."""
+    instruction: str | None = None
+    """Alpaca's task."""
+    input: str | None = None
+    """Alpaca's optional text, which follows `instruction`."""
+    output: str | None = None
+    """Alpaca's answer."""
+    text: str | None = None
+    """Plain text, trained without a chat template."""
+    system: str | None = None
+    """A system prompt, put before the conversation."""
+    tools: str | None = None
+    """The tools that the assistant may call."""
+    renderer: dict[str, str] = Field(default_factory=dict)
+    """Template argument = column. A `reasoning_effort` column is passed without being named here."""
+
+
+class LossMaskConfig(Options):
+    """Whose messages are trained."""
+
+    system: bool = False
+    user: bool = False
+    assistant: bool = True
+    tool: bool = False
+
+
+class DataConfig(Options):
+    type: Annotated[Literal["sft", "fake"], Marker.FIXED] = "sft"
+    """`fake` is random token ids, to try a setup without data."""
+    name: Annotated[Location | None, Marker.FIXED] = Field(default=None, min_length=1)
+    """A file, a folder or a hub id."""
+    revision: Annotated[str | None, Marker.FIXED] = None
+    """A branch, tag or commit of a hub dataset."""
+    subsets: Annotated[list[str] | None, Marker.FIXED] = Field(default=None, min_length=1)
+    """The subsets to mix: a hub dataset's configurations, or subfolders."""
+    splits: Annotated[list[str] | None, Marker.FIXED] = Field(default=None, min_length=1)
+    """The splits to mix, paired with `subsets` in order. Unset, it is `train`."""
+    probabilities: Annotated[list[PositiveFloat] | None, Marker.FIXED] = None
+    """Each subset's or split's share of the rows. Unset, the shares are equal."""
+    stopping_strategy: Annotated[Literal["first_exhausted", "all_exhausted"], Marker.FIXED] = "all_exhausted"
+    """An epoch of a mixture ends when its first part runs out, or its last, while the others repeat."""
+    shuffle: Annotated[bool, Marker.FIXED] = True
+    """Shuffle the rows, anew at every epoch."""
+    size: Annotated[PositiveInt, Marker.FIXED] = 1024
+    """Rows of fake data, each of `seq_len` tokens."""
+    columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
+    batch_size: PositiveInt = 128
+    """Examples per step."""
+    seq_len: PositiveInt = 2048
+    """A longer example is cut to this many tokens."""
+    loss_mask: LossMaskConfig = Field(default_factory=LossMaskConfig)
+
+    @property
+    def parts(self) -> list[tuple[str | None, str | None]]:
+        """The (subset, split) pairs to mix. A list of one goes with each item of the other."""
+        subsets, splits = self.subsets or [None], self.splits or [None]
+        return [(subsets[i % len(subsets)], splits[i % len(splits)]) for i in range(max(len(subsets), len(splits)))]
+
+    @model_validator(mode="after")
+    def _names_its_parts(self) -> Self:
+        if self.type == "sft" and self.name is None:
+            raise ValueError('Set `name` to a file, a folder or a hub id, or `type = "fake"` for random tokens.')
+        subsets, splits = len(self.subsets or ()), len(self.splits or ())
+        if subsets > 1 and splits > 1 and subsets != splits:
+            raise ValueError(f"`subsets` and `splits` are paired in order, but have {subsets} and {splits} items.")
+        if self.probabilities is not None and len(self.probabilities) != len(self.parts):
+            raise ValueError(
+                f"`probabilities` needs a number for each subset or split: {len(self.parts)}, "
+                f"not {len(self.probabilities)}."
+            )
+        return self

@@ -1,0 +1,77 @@
+"""Rows that the `datasets` library finds and memory-maps: on the hub, or in a folder laid out for it."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import datasets
+
+from ramet.data.arrow import BATCH_ROWS, plain_rows
+from ramet.data.table import Rows, fingerprinted
+from ramet.data.values import Row, blaming
+from ramet.errors import UserError
+
+
+class DatasetRows(Rows):
+    def __init__(self, name: str, dataset: datasets.Dataset) -> None:
+        self.name, self.columns = name, list(dataset.column_names)
+        self._dataset = dataset.with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Row:
+        with blaming(self.where(index)):
+            return next(plain_rows(self._dataset[index]))
+
+    def __iter__(self) -> Iterator[Row]:
+        for start in range(0, len(self), BATCH_ROWS):
+            rows = plain_rows(self._dataset[start : start + BATCH_ROWS])
+            for index in range(start, min(start + BATCH_ROWS, len(self))):
+                with blaming(self.where(index)):
+                    row = next(rows)
+                yield row
+
+    def where(self, index: int) -> str:
+        return f"{self.name}:{range(len(self))[index] + 1}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for row in self:
+            digest.update(fingerprinted(row))
+        return digest.hexdigest()
+
+
+def load_rows(name: str, revision: str | None, subset: str | None, split: str | None) -> Rows:
+    split = split or "train"
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split, revision=revision)
+    except Exception as error:  # a dozen kinds, from several libraries
+        if Path(name).exists():
+            raise UserError(f"{name}: the dataset could not be loaded: {_reason(error)}") from None
+        raise UserError(
+            f"The data {name} is not a file or folder here, and could not be loaded from the Hugging Face hub: "
+            f"{_reason(error)}\nCheck the name. For a private or gated dataset, log in with `hf auth login`."
+        ) from None
+    return DatasetRows(f"{name}[{subset}/{split}]" if subset else f"{name}[{split}]", dataset)
+
+
+def saved_rows(folder: Path, split: str | None) -> Rows:
+    """From a folder that `save_to_disk` wrote."""
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:  # as above
+        raise UserError(f"{folder}: the dataset could not be loaded: {_reason(error)}") from None
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    split = split or "train"
+    if split not in splits:
+        raise UserError(f"{folder} has no split {split!r}. It has: {', '.join(map(str, splits))}.")
+    return DatasetRows(f"{folder}[{split}]", splits[split])
+
+
+def _reason(error: Exception) -> str:
+    """`datasets` wraps the reader's error in one that says nothing."""
+    cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+    return " ".join(str(cause or error).split())[:500] or type(error).__name__

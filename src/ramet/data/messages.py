@@ -1,0 +1,114 @@
+"""Messages, from the forms that datasets use to one, so that equivalent rows give the same tokens."""
+
+import json
+from typing import Any
+
+from ramet.data.tools import canonical_calls
+from ramet.data.values import BadRow, brief, folded, parsed
+from ramet.records import Message
+
+_ROLES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
+    "tool": ("tool", "function", "observation", "function_response", "ipython"),
+}
+_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+_KEYS = {"from": "role", "value": "content", "function_call": "tool_calls"} | {
+    key: key for key in ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def canonical_messages(value: Any, column: str) -> list[Message]:
+    value = parsed(value, f"the column {column!r}")
+    if not isinstance(value, list) or not value:
+        raise BadRow(f"the column {column!r} must be a list of messages, but is {brief(value)}.")
+    messages = []
+    for number, item in enumerate(value, start=1):
+        try:
+            messages.append(_message(parsed(item, "a message")))
+        except BadRow as error:
+            raise BadRow(f"in message {number} of {column!r}, {error}") from None
+    return messages
+
+
+def as_text(value: Any, what: str) -> str:
+    """A whole number has one spelling. 1.50 or true may have had another before it was parsed."""
+    if isinstance(value, str) or type(value) is int:
+        return str(value)
+    raise BadRow(f"{what} must be text, but is {brief(value)}. Write it as a string.")
+
+
+def _message(item: Any) -> Message:
+    if not isinstance(item, dict):
+        raise BadRow(f'there must be an object with "role" and "content", not {brief(item)}.')
+    known, others = _sort_fields(item)
+    if "role" not in known:
+        raise BadRow(f'there is no "role" (or "from"). Its keys are {brief(list(item))}.')
+    spelling = folded(str(known["role"]))
+    if spelling not in _ROLE_OF:
+        raise BadRow(f"the role {brief(known['role'])} is unknown. Use one of: {', '.join(_ROLES)}.")
+    role = _ROLE_OF[spelling]
+    if spelling == "function_call" and "tool_calls" not in known:  # ShareGPT puts the call where the text would be
+        known["tool_calls"] = known.pop("content", None)
+
+    message = {"role": role, "content": _content(known.get("content"), role)}
+    if reasoning := known.get("reasoning_content") or _reasoning_among(others):
+        message["reasoning_content"] = as_text(reasoning, "the reasoning")
+    if calls := canonical_calls(known.get("tool_calls")):
+        if role != "assistant":
+            raise BadRow(f"the {role} makes tool calls, which only the assistant can.")
+        message["tool_calls"] = calls
+    says_nothing = "content" not in known and len(message) == 2
+    if says_nothing and (strays := [key for key, value in others.items() if value and isinstance(value, str | list)]):
+        raise BadRow(f'there is no "content" (or "value"). If {brief(strays[0])} holds the text, rename it.')
+    return message | {key: known[key] for key in ("tool_call_id", "name") if key in known} | others
+
+
+def _sort_fields(item: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that we know, under our names, and the rest as they are.
+
+    A known field that is null is left out, since templates ask `"tool_calls" in message`.
+    """
+    known: dict[str, Any] = {}
+    others = {}
+    for key, value in item.items():
+        name = _KEYS.get(folded(key))
+        if name is None:
+            others[key] = value
+        elif value is not None and known.setdefault(name, value) != value:
+            raise BadRow(f"two keys give different values for {brief(name)}: {brief(list(item))}. Keep one.")
+    return known, others
+
+
+def _reasoning_among(others: dict[str, Any]) -> str | None:
+    return next((others[key] for key in ("reasoning", "thinking") if isinstance(others.get(key), str)), None)
+
+
+def _content(value: Any, role: str) -> str:
+    if value is None:
+        return ""
+    if role == "tool" and not isinstance(value, str) and not _is_parts(value):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list):
+        return "".join(map(_part_text, value))
+    return as_text(value, "the content")
+
+
+def _is_parts(value: Any) -> bool:
+    """A tool's result may be any JSON, even a list of objects with a "type" of their own."""
+    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image")
+    return isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in value)
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, dict) else "text"
+    if kind not in _TEXT_PARTS:
+        raise BadRow(f"the content has a part of type {brief(kind)}. Only text is supported.")
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        raise BadRow(f'a part of the content needs a "text", but is {brief(part)}.')
+    return part["text"]

@@ -1,0 +1,105 @@
+"""What a row may hold: the limits on its size and nesting, and strict JSON."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ramet.errors import UserError
+
+Row = dict[str, Any]
+
+MAX_ROW_SIZE = 16_000_000
+"""Characters of a text file, or bytes of an Arrow table."""
+MAX_DEPTH = 64
+"""Lists and objects inside one another, counting the row itself."""
+
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters."
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class BadRow(Exception):
+    """What is wrong with a row, raised by code that does not know where the row is."""
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadRow(f"the key {brief(key)} appears twice in one object. Keep one.")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def decode_json(text: str, start: int) -> tuple[Any, int]:
+    """The value at `start`, and its end. Bad syntax raises `JSONDecodeError`, since more text may mend it."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise BadRow("a number has too many digits. Write it as a string.") from None
+    if end - start > MAX_ROW_SIZE:
+        raise BadRow(TOO_LARGE)
+    check_depth(value)
+    if _ESCAPED_SURROGATE.search(text, start, end):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise BadRow(f"{half} is half of a character, as when text is cut inside an emoji. Remove it.") from None
+    return value, end
+
+
+def parsed(value: Any, what: str) -> Any:
+    """`value`, or what it spells if it is a string of JSON."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    try:
+        inner, end = decode_json(text, 0)
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+    except json.JSONDecodeError as error:
+        hint = " It looks like Python's notation: write it with json.dumps." if re.match(r"\[?\{'", text) else ""
+        raise BadRow(
+            f"{what} must be JSON, but is {brief(text)} ({error.msg}: character {error.pos + 1}).{hint}"
+        ) from None
+    return inner
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [child for children in level for child in children]
+    raise BadRow(TOO_DEEP)
+
+
+def brief(value: Any) -> str:
+    """A value as a message shows it."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def folded(name: str) -> str:
+    """A column, key or role, apart from its letter case and the spaces around it."""
+    return name.strip().casefold()
