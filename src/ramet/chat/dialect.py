@@ -71,7 +71,8 @@ class _Probe:
         try:
             return self._template.render(list(map(self.form.adapt, self._opening + messages)), tools, prompt, {})
         except UserError as error:
-            self._refusal = self._refusal or str(error)
+            if not self.form.content_as_parts:  # a guess of ours, whose failure would mislead
+                self._refusal = str(error)
             return ""
 
     def turn_end(self) -> tuple[str, bool]:
@@ -108,7 +109,7 @@ class _Probe:
             if "QzQuestion" in self.render([_QUESTION, _ANSWER]):
                 break
         else:
-            reason = self._refusal or "It does not write the question."
+            reason = self._refusal or "It does not write the question as given."
             raise UserError(f"The chat template fails on a plain question and answer. {reason}")
         # A template that wants text fails on a dict, or prints it as Python does.
         called = self.render([_QUESTION, _CALL], _TOOLS)

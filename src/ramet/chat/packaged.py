@@ -19,7 +19,8 @@ class PackagedTemplate:
         self._name = config.import_path or config.name
         self._create, self._options = _custom(config.import_path) if config.import_path else _named(config.name)
         self.argument_names: Collection[str] = set(self._options.model_fields) - {"name"}
-        refuse_unknown(config.args, self.argument_names, f"the renderer {self._name}")
+        if self._options.model_config.get("extra") != "allow":
+            refuse_unknown(config.args, self.argument_names, f"the renderer {self._name}")
         self._by_args: dict[str, Any] = {}
         self.stop_ids = frozenset(self._renderer({}).get_stop_token_ids())
 

@@ -1,0 +1,61 @@
+"""What must hold under each template that trl holds, checked against the tokenizer's own rendering."""
+
+import json
+
+import pytest
+
+from ramet.errors import UserError
+from tests.chat.templates import AGENT, ASSISTANT, ORIGINALS, PLAIN, REASONED, TOOLS, renderer_for, runs
+
+
+def stock_prompts(tokenizer, messages, tools):
+    """The prompt from each way of writing the messages that the template accepts."""
+
+    def with_text_arguments(message):
+        calls = [
+            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+            for call in message.get("tool_calls", [])
+        ]
+        return message | ({"tool_calls": calls} if calls else {})
+
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    for form in (messages, list(map(with_text_arguments, messages)), in_parts):
+        try:
+            yield tokenizer.apply_chat_template(form, tools=tools, add_generation_prompt=True, tokenize=False)
+        except Exception:
+            continue
+
+
+def check(renderer, messages, tools, warnings):
+    sequences = renderer.training_sequences(messages, tools, ASSISTANT, {})
+    turns = [turn for sequence in sequences for turn in runs(sequence)]
+    places = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    assert len(turns) == len(places)
+    for index, (prefix, ids) in zip(places, turns, strict=True):
+        message, text = messages[index], renderer.decode(ids)
+        assert renderer.decode(prefix) in stock_prompts(renderer.tokenizer, messages[:index], tools)
+        assert [token in renderer.stop_ids for token in ids] == [False] * (len(ids) - 1) + [True]
+        assert message["content"] in text
+        others = [
+            other.get(key) for other in messages if other is not message for key in ("content", "reasoning_content")
+        ]
+        assert not [other for other in others if other and other in text]
+        assert text.count(message.get("reasoning_content", message["content"])) == 1 or "reasoning" in warnings.text
+        assert "tool_calls" not in message or "Oslo" in text or "tool calls" in warnings.text
+        assert not tools or "forecast" in renderer.decode(turns[0][0]) or "list of tools" in warnings.text
+    for sequence in sequences:
+        assert sequence.trained[-1]
+        assert renderer.tokenizer.bos_token_id not in sequence.token_ids[1:]
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_each_turn_is_trained_once_under_its_prompt_and_nothing_is_lost_silently(name, caplog):
+    renderer = renderer_for(name)
+    check(renderer, PLAIN, None, caplog)
+    assert not caplog.text
+    check(renderer, REASONED, None, caplog)
+    if any(stock_prompts(renderer.tokenizer, AGENT[:-1], TOOLS)):
+        check(renderer, AGENT, TOOLS, caplog)
+    else:
+        with pytest.raises(UserError, match="cannot render"):
+            renderer.training_sequences(AGENT, TOOLS, ASSISTANT, {})

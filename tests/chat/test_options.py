@@ -1,0 +1,129 @@
+"""The `[renderer]` table, from the command line to the renderer."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from ramet.chat.config import RendererConfig
+from ramet.chat.renderer import build_renderer
+from ramet.errors import UserError
+from ramet.launch.loader import load_arguments, load_dict
+from ramet.options import Options
+from tests.chat.templates import AGENT, PLAIN, TOOLS, renderer_for, source, supervised, tokenizer_for
+from tests.tiny import REAL_MODEL
+
+CHATML = ["<|im_start|>", "<|im_end|>"]
+CUSTOM = """
+from renderers import Qwen3RendererConfig
+from renderers.qwen3 import Qwen3Renderer
+
+class Shouting(Qwen3Renderer):
+    config_class = Qwen3RendererConfig
+
+    def render_ids(self, messages, **options):
+        return super().render_ids([m | {"content": m["content"].replace(".", "!")} for m in messages], **options)
+"""
+
+
+class Root(Options):
+    renderer: RendererConfig = RendererConfig()
+
+
+def build(tokenizer, **options):
+    return build_renderer(RendererConfig(**options), tokenizer, frozenset())
+
+
+def test_plain_keys_and_flags_are_typed_template_arguments_that_survive_saving(tmp_path):
+    (tmp_path / "chat.jinja").write_text("")
+    (tmp_path / "a.toml").write_text('[renderer]\nenable_thinking = true\neffort = "low"\nchat_template = "chat.jinja"')
+    flags = ["--renderer.enable-thinking", "false", "--renderer.budget", "12"]
+    config = load_arguments(Root, ["@", str(tmp_path / "a.toml"), *flags])
+    assert config.renderer.args == {"enable_thinking": False, "effort": "low", "budget": 12}
+    assert config.renderer.chat_template == str(tmp_path / "chat.jinja")
+    assert load_dict(Root, config.model_dump(mode="json")) == config
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"chat_templte": "x"}, "Did you mean chat_template"),
+        ({"name": "custom"}, "go together"),
+        ({"import_path": "a.B"}, "go together"),
+    ],
+)
+def test_a_bad_table_is_refused_before_any_model_loads(table, message):
+    with pytest.raises(UserError, match=message):
+        load_dict(Root, {"renderer": table})
+
+
+def test_arguments_reach_the_template_and_a_rows_own_come_first(caplog):
+    renderer = renderer_for("qwen3", enable_thinking=False)
+    assert renderer.decode(renderer.prompt_ids(PLAIN[:1], None, 100)).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert supervised(renderer, PLAIN[:2], enable_thinking=None) == [["Welcome.<|im_end|>"]]
+    assert supervised(renderer, PLAIN[:2], enable_thinking=True) == [["<think>\n\n</think>\n\nWelcome.<|im_end|>"]]
+    assert not caplog.text
+    supervised(renderer, PLAIN[:2], reasoning_effort="high")
+    assert "never reads reasoning_effort" in caplog.text
+
+
+def test_an_argument_that_the_template_never_reads_is_refused():
+    with pytest.raises(UserError, match=r"renderer\.enable_thinkng: .* Did you mean enable_thinking\?"):
+        renderer_for("qwen3", enable_thinkng=False)
+
+
+def test_a_base_model_is_given_a_template_and_an_eos_that_are_saved(tmp_path):
+    (tmp_path / "chat.jinja").write_text(source("smollm2"), encoding="utf-8-sig", newline="\r\n")
+    base = tokenizer_for(None, specials=CHATML)
+    renderer = build(base, chat_template=str(tmp_path / "chat.jinja"), eos_token="<|im_end|>")
+    assert supervised(renderer, PLAIN) == [["Welcome.<|im_end|>", "Goodbye.<|im_end|>"]]
+    renderer.tokenizer.save_pretrained(tmp_path / "saved")
+    saved = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert (saved.chat_template, saved.eos_token, len(saved)) == (source("smollm2"), "<|im_end|>", len(base))
+
+
+def test_a_template_comes_from_a_model_folder_or_the_hub(tmp_path):
+    named = [{"name": "default", "template": source("smollm2")}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    for location in (str(tmp_path), REAL_MODEL):
+        renderer = build(tokenizer_for(None, specials=CHATML), chat_template=location)
+        assert supervised(renderer, PLAIN[:2]) == [["Welcome.<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "message"),
+    [
+        ({"eos_token": "<|im_end|>"}, "", "not in the vocabulary"),
+        ({"chat_template": "chat.jinja"}, source("smollm2"), r"<\|im_end\|>, which is not a token"),
+        ({"chat_template": "chat.jinja"}, "\n{% for %}", "not valid Jinja: line 2"),
+        ({"chat_template": "chat.jinja"}, "{{ raise_exception('Never.') }}", "Never"),
+        ({"chat_template": "chat.jinja"}, "", "holds no chat template"),
+        ({"chat_template": "other.jinja"}, "", "there is no file"),
+        ({"name": "qwen33"}, "", "qwen3"),
+        ({"name": "qwen3"}, "", "cannot be set up for this model"),
+        ({"name": "qwen3", "enable_thinkng": False}, "", "Did you mean enable_thinking"),
+        ({"name": "custom", "import_path": "json.JSONDecoder"}, "", "must set config_class"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_mistakes_are_named(options, text, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat.jinja").write_text(text)
+    with pytest.raises(UserError, match=message):
+        build(tokenizer_for(None), **options)
+
+
+@pytest.fixture
+def qwen3_base():
+    tags = [f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
+    return tokenizer_for(None, eos="<|endoftext|>", specials=CHATML + tags)
+
+
+def test_a_packaged_renderer_trains_what_the_template_does(qwen3_base):
+    assert supervised(build(qwen3_base, name="qwen3"), AGENT, TOOLS) == supervised(renderer_for("qwen3"), AGENT, TOOLS)
+
+
+def test_a_custom_renderer_gets_its_arguments(qwen3_base, tmp_path):
+    (tmp_path / "mine.py").write_text(CUSTOM)
+    renderer = build(qwen3_base, name="custom", import_path=f"{tmp_path}/mine.py:Shouting", enable_thinking=False)
+    assert supervised(renderer, PLAIN[:2]) == [["Welcome!<|im_end|>"]]
