@@ -48,7 +48,7 @@ class PackagedTemplate:
 def _named(name: str) -> tuple[Any, Any]:
     """What makes the renderer from a tokenizer and options, and the class of the options."""
     try:
-        import renderers
+        import renderers  # type: ignore[import-untyped]
     except ImportError:
         raise UserError(
             f"renderer.name = {name!r} needs the renderers package: pip install 'ramet[renderers]'"
