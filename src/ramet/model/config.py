@@ -1,6 +1,7 @@
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ramet.options import Location, Marker, Options
 
@@ -8,6 +9,50 @@ from ramet.options import Location, Marker, Options
 class ModelConfig(Options):
     name: Annotated[Location, Marker.FIXED] = Field(min_length=1)
     """A hub id, a folder, or one of our checkpoints."""
+
+
+class LoraConfig(Options):
+    rank: int = Field(16, ge=1)
+    alpha: float = Field(32.0, gt=0)
+    """The adapter's product is scaled by alpha / rank."""
+    target_modules: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
+    """Parts of layer names, such as `q_proj`, or regular expressions. None: the blocks' linear layers but routers."""
+    dropout: float = 0.0
+    """Only 0 is accepted."""
+
+    @field_validator("target_modules")
+    @classmethod
+    def _are_patterns(cls, targets: list[str] | None) -> list[str] | None:
+        for target in targets or ():
+            try:
+                target_pattern(target)
+            except re.error as error:
+                raise ValueError(f"{target!r} is neither a name nor a regular expression: {error.msg}") from None
+        return targets
+
+    @field_validator("dropout")
+    @classmethod
+    def _no_dropout(cls, dropout: float) -> float:
+        if dropout:
+            raise ValueError("must be 0, since the trainer has to give the same probabilities as the sampler")
+        return dropout
+
+
+def target_pattern(target: str) -> re.Pattern[str]:
+    """Matches whole parts of a dotted name, so `up_proj` is not found in `gate_up_proj`."""
+    return re.compile(rf"(?:^|\.)(?:{target})(?:\.|$)")
+
+
+class ActivationCheckpointConfig(Options):
+    freq: int = Field(1, ge=1)
+    """One block in every `freq` is computed again in the backward pass, and keeps only its input."""
+
+
+class TrainerModelConfig(Options):
+    lora: Annotated[LoraConfig | None, Marker.FIXED] = None
+    """Freeze the model and train a low-rank adapter."""
+    ac: ActivationCheckpointConfig | None = None
+    """Activation checkpointing: less memory for more compute, and the same gradient."""
 
 
 class ExportConfig(Options):

@@ -1,4 +1,4 @@
-"""Writing the model as plain transformers reads it, a shard at a time."""
+"""Writing the model as plain transformers reads it, a shard at a time, and its adapter as peft reads it."""
 
 import copy
 import json
@@ -14,18 +14,26 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ramet.durable import whole_folder
+from ramet.durable import whole_folder, write_json
+from ramet.model import load, lora, tensor_store
+from ramet.model.adapter import Adapter, base_folder
 from ramet.model.files import description_folder
 from ramet.model.language_model import LanguageModel
-from ramet.model.load import weights
 
 SHARD_BYTES = 4 * 2**30
 UNUSED = "unused.safetensors"
 """In a checkpoint, the original's tensors that the model does not load, such as multi-token prediction."""
 
 
-def export(model: LanguageModel, tokenizer: Any, origin: Path, folder: Path, dtype: str = "float32") -> None:
-    """`origin` is the folder that the model was loaded from."""
+def export(
+    model: LanguageModel,
+    tokenizer: Any,
+    origin: Path,
+    folder: Path,
+    dtype: str = "float32",
+    stop_ids: frozenset[int] = frozenset(),
+) -> None:
+    """`origin` is the folder that the model was loaded from. `stop_ids` are added to those that end generation."""
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for part in (original_weights(model), _unused_tensors(model, origin)):
@@ -33,26 +41,57 @@ def export(model: LanguageModel, tokenizer: Any, origin: Path, folder: Path, dty
                 yield name, tensor.to("cpu", getattr(torch, dtype) if tensor.is_floating_point() else None)
 
     with whole_folder(folder) as draft:
-        _write_config(model, tokenizer, draft, dtype)
+        _write_config(model, tokenizer, draft, dtype, stop_ids)
         _write_shards(tensors(), draft)
+        if model.adapter:
+            _write_adapter(model.adapter, load.checkpoint_weights(model), draft / "adapter", "float32")
 
 
-def describe(model: LanguageModel, tokenizer: Any, origin: Path, folder: Path) -> None:
-    """All that a checkpoint needs, beside the weights, to stand without the original model."""
-    _write_config(model, tokenizer, folder, "float32")
-    if unused := dict(_unused_tensors(model, origin)):
+def export_checkpoint(checkpoint: Path, folder: Path, dtype: str) -> None:
+    export(load.load_unmerged(checkpoint), load.load_tokenizer(str(checkpoint), checkpoint), checkpoint, folder, dtype)
+
+
+def export_checkpoint_adapter(checkpoint: Path, folder: Path, dtype: str) -> None:
+    """peft's files and the tokenizer. The base model is not read."""
+    adapter = Adapter.read(checkpoint)
+    assert adapter, "only a LoRA checkpoint has an adapter"
+    stored = tensor_store.shapes(checkpoint).items()
+    tensors = {key: torch.empty(shape, dtype=kind) for key, (shape, kind) in stored if key.startswith("model.")}
+    tensor_store.load_into(checkpoint, tensors)
+    with whole_folder(folder) as draft:
+        _write_adapter(adapter, tensors, draft, dtype)
+        load.load_tokenizer(str(checkpoint), checkpoint).save_pretrained(draft)
+
+
+def describe(
+    model: LanguageModel, tokenizer: Any, origin: Path, folder: Path, stop_ids: frozenset[int] = frozenset()
+) -> None:
+    """All that a checkpoint needs beside the weights: to stand without the original model, or under LoRA to find it."""
+    _write_config(model, tokenizer, folder, "float32", stop_ids)
+    if model.adapter:
+        model.adapter.write(folder)
+    elif unused := dict(_unused_tensors(model, origin)):
         save_file(unused, folder / UNUSED)
 
 
 def original_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the names and shapes of the model's published checkpoint, a layer at a time."""
-    named = ((key.removeprefix("model."), tensor) for key, tensor in weights(model.stock).items())
+    """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
+    adapted = {f"{name}.weight": layer for name, layer in lora.layers(model.stock).items()}
+    named = ((key.removeprefix("model."), tensor) for key, tensor in load.weights(model.stock).items())
     for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-        yield from revert_weight_conversion(model.stock, dict(layer)).items()
+        merged = {
+            name: adapted[name].merged_weight() if name in adapted else tensor
+            for name, tensor in layer
+            if not lora.is_adapter_weight(name)
+        }
+        yield from revert_weight_conversion(model.stock, merged).items()
 
 
 def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:
-    skipped = model.stock._keys_to_ignore_on_load_unexpected or ()
+    if not (skipped := model.stock._keys_to_ignore_on_load_unexpected):
+        return
+    while base := base_folder(origin):
+        origin = base
     own = model.stock.state_dict().keys()
     for file in sorted(description_folder(origin).glob("*.safetensors")):
         with safe_open(file, "pt") as stored:
@@ -61,13 +100,37 @@ def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, T
                     yield name, stored.get_tensor(name)
 
 
-def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str) -> None:
-    config = copy.deepcopy(model.stock.config)
+def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str, stop_ids: frozenset[int]) -> None:
+    config, generation = copy.deepcopy(model.stock.config), copy.deepcopy(model.stock.generation_config)
     config.dtype, config.architectures = dtype, [type(model.stock).__name__]
     config.save_pretrained(folder)
+    named = generation.eos_token_id
+    ends = [] if named is None else [named] if isinstance(named, int) else list(named)
+    if added := sorted(stop_ids - set(ends)):
+        generation.eos_token_id = ends + added
     # Not `save_pretrained`, which refuses settings that many published models have.
-    model.stock.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    generation.to_json_file(folder / "generation_config.json", use_diff=True)
     tokenizer.save_pretrained(folder)
+
+
+def _write_adapter(adapter: Adapter, tensors: dict[str, Tensor], folder: Path, dtype: str) -> None:
+    """In peft's format. `tensors` are under their keys in a checkpoint."""
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base,
+        "revision": adapter.revision,
+        "r": adapter.lora.rank,
+        "lora_alpha": adapter.lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        # Whole names, which mean the same to peft whatever patterns chose them.
+        "target_modules": sorted({key.removeprefix("model.").rpartition(".")[0] for key in tensors}),
+    }
+    folder.mkdir(exist_ok=True)
+    write_json(folder / "adapter_config.json", settings)
+    renamed = {f"base_model.{key}.weight": tensor.to("cpu", getattr(torch, dtype)) for key, tensor in tensors.items()}
+    save_file(renamed, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

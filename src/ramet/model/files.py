@@ -9,6 +9,7 @@ DESCRIPTION = "base"
 TENSORS = "tensors"
 
 _PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.safetensors"]
+_IGNORED = ["*/*", "consolidated*"]
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -34,12 +35,14 @@ def local_folder(name: str) -> Path | None:
 
 def fetch(name: str) -> Path:
     """The model's folder, downloaded if need be."""
-    if folder := local_folder(name):
-        return folder
+    return local_folder(name) or download(name)
+
+
+def download(name: str, revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_PATTERNS, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_PATTERNS, ignore_patterns=_IGNORED))
     except Exception as error:  # the hub client raises a dozen kinds, from several libraries
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise UserError(

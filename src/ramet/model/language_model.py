@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ramet.model.adapter import Adapter
 from ramet.model.attention import IMPLEMENTATION, Layout
 from ramet.model.head import Head
 
@@ -21,6 +22,7 @@ class LanguageModel(nn.Module):
         self.head = Head(stock.get_output_embeddings(), stock.config.get_text_config())
         self.device: torch.device = stock.device
         self.compute_dtype = compute_dtype(self.device)
+        self.adapter: Adapter | None = None
 
     def forward(self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Head, Tensor], T]) -> T:
         """tokens and positions [N]. `read` takes what it needs from the hidden states [N, D], through the head."""

@@ -12,7 +12,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ramet.errors import UserError
-from ramet.model import support, tensor_store
+from ramet.model import lora, support, tensor_store
+from ramet.model.adapter import Adapter
+from ramet.model.blocks import checkpoint_activations
+from ramet.model.config import TrainerModelConfig
 from ramet.model.files import description_folder, is_checkpoint
 from ramet.model.language_model import LanguageModel
 
@@ -38,17 +41,58 @@ def load_stop_ids(folder: Path, config: Any) -> frozenset[int]:
     return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
 
 
-def load_model(name: str, folder: Path, config: Any, device: torch.device) -> LanguageModel:
-    """With fp32 weights, whatever the files hold: small steps must add up."""
+def load_model(
+    name: str,
+    folder: Path,
+    config: Any,
+    device: torch.device,
+    training: TrainerModelConfig | None = None,
+    seed: int = 0,
+) -> LanguageModel:
+    """With fp32 weights, whatever the files hold: small steps must add up. A LoRA checkpoint comes merged."""
     with _naming(name):
-        stock = _from_checkpoint(folder, config) if is_checkpoint(folder) else _from_pretrained(name, folder, config)
-    return support.adopt(name, stock.to(device))
+        stock = _merged_stock(name, folder, config)
+    model = support.adopt(name, stock.to(device))
+    if training and training.lora:
+        lora.attach(stock, training.lora, seed)
+        model.adapter = Adapter.on(name, folder, training.lora)
+    if training and training.ac:
+        checkpoint_activations(stock, training.ac.freq)
+    return model
+
+
+def load_unmerged(checkpoint: Path) -> LanguageModel:
+    """A checkpoint's model as its trainer held it, on the CPU."""
+    name = str(checkpoint)
+    config = load_config(name, checkpoint, seq_len=1)
+    with _naming(name):
+        model = LanguageModel(_from_checkpoint(checkpoint, config))
+    model.adapter = Adapter.read(checkpoint)
+    return model
+
+
+def checkpoint_weights(model: LanguageModel) -> dict[str, Tensor]:
+    """What a checkpoint holds of the model: every weight, or under LoRA the adapter alone."""
+    return _adapter_weights(model.stock) if model.adapter else weights(model.stock)
 
 
 def weights(stock: Any) -> dict[str, Tensor]:
-    """What a checkpoint holds of the model, under its keys there. A tied weight comes once."""
+    """Under their keys in a checkpoint. A tied weight comes once."""
     names = {id(tensor): (name, tensor) for name, tensor in reversed(stock.state_dict(keep_vars=True).items())}
     return {f"model.{name}": tensor.detach() for name, tensor in reversed(names.values())}
+
+
+def _adapter_weights(stock: Any) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in weights(stock).items() if lora.is_adapter_weight(key)}
+
+
+def _merged_stock(name: str, folder: Path, config: Any) -> Any:
+    if not is_checkpoint(folder):
+        return _from_pretrained(name, folder, config)
+    stock = _from_checkpoint(folder, config)
+    if lora.layers(stock):
+        lora.merge(stock)
+    return stock
 
 
 def _from_pretrained(name: str, folder: Path, config: Any) -> Any:
@@ -62,9 +106,13 @@ def _from_pretrained(name: str, folder: Path, config: Any) -> Any:
 
 
 def _from_checkpoint(folder: Path, config: Any) -> Any:
-    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if adapter := Adapter.read(folder):
+        stock = _merged_stock(adapter.base, adapter.find_base(folder), config)
+        lora.attach(stock, adapter.lora, seed=0)
+    else:
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     stock.generation_config = _generation_config(folder) or stock.generation_config
-    tensor_store.load_into(folder, weights(stock))
+    tensor_store.load_into(folder, _adapter_weights(stock) if adapter else weights(stock))
     return stock
 
 

@@ -1,0 +1,75 @@
+"""`ramet export`: a checkpoint, written as a model that plain transformers loads, or as an adapter for peft."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn, get_args
+
+from ramet.errors import RunError, UserError
+from ramet.model import files
+from ramet.model.adapter import Adapter
+from ramet.model.config import ExportConfig
+from ramet.monitor.checkpoints import STATE, list_checkpoints, read_state
+
+
+def main(arguments: list[str]) -> None:
+    options = _parser().parse_intermixed_args(arguments)
+    checkpoint = _find_checkpoint(options.source.expanduser())
+    if options.adapter and not Adapter.read(checkpoint):
+        raise UserError(f"{checkpoint} was trained without LoRA, so it has no adapter. Leave out --adapter.")
+    output = options.output.expanduser() if options.output else _default_output(checkpoint, options.adapter)
+    try:
+        _check_free(output)
+        from ramet.model import export  # brings in torch, which help and mistakes do without
+
+        write = export.export_checkpoint_adapter if options.adapter else export.export_checkpoint
+        write(checkpoint, output.resolve(), options.dtype)
+    except OSError as error:
+        raise RunError(f"{output} could not be written: {error}") from None
+    print(f"Exported {checkpoint} to {output}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\n{self.format_usage().strip()}")
+
+
+def _parser() -> _Parser:
+    parser = _Parser("ramet export", description="Write a checkpoint as a model folder.", allow_abbrev=False)
+    dtype = ExportConfig.model_fields["dtype"]
+    add = parser.add_argument
+    add("source", type=Path, metavar="SOURCE", help="a checkpoint, or a run directory for its latest checkpoint")
+    add("output", type=Path, metavar="OUTPUT", nargs="?", help="a new or empty folder (default: RUN/exports/step_N)")
+    add("--adapter", action="store_true", help="write the LoRA adapter in peft's format, not the merged model")
+    add("--dtype", choices=get_args(dtype.annotation), default=dtype.default, help="default: %(default)s")
+    return parser
+
+
+def _find_checkpoint(source: Path) -> Path:
+    if not source.exists():
+        raise UserError(f"{source} does not exist. Give a checkpoint or a run directory.")
+    if checkpoints := list_checkpoints(source):
+        source = checkpoints[max(checkpoints)]
+    elif (source / "run.json").exists():
+        final = f" Its final model is in {source / 'model'}." if (source / "model").is_dir() else ""
+        raise UserError(f"The run {source} has no checkpoint.{final}")
+    elif not (files.is_checkpoint(source) or (source / STATE).exists()):
+        hint = " It is a model folder already." if (source / "config.json").exists() else ""
+        raise UserError(f"{source} is not a checkpoint or a run directory.{hint}")
+    read_state(source)
+    return source
+
+
+def _default_output(checkpoint: Path, adapter: bool) -> Path:
+    checkpoint = checkpoint.resolve()
+    if checkpoint.parent.name == "checkpoints":
+        return checkpoint.parent.with_name("exports") / f"{checkpoint.name}{'-adapter' if adapter else ''}"
+    return checkpoint.with_name(f"{checkpoint.name}-{'adapter' if adapter else 'export'}")
+
+
+def _check_free(output: Path) -> None:
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise UserError(f"{output} exists and is not an empty folder. Give another OUTPUT, or remove it.")
+    if blocker := next((parent for parent in output.parents if parent.is_file()), None):
+        raise UserError(f"{output} cannot be made, since {blocker} is a file.")
+    if output.resolve() == Path.cwd():  # the finished export is renamed into place, which would strand the shell
+        raise UserError("OUTPUT cannot be the working directory. Name a folder in it.")

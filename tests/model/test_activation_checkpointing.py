@@ -1,0 +1,41 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.model.adapted import LORA, backward, for_training, logits, perturb, save
+from tests.samples import random_samples
+
+
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_moe"])
+def test_names_and_gradients_are_those_without_it(tmp_path, family, lora):
+    folder = save(tmp_path, family)
+
+    def gradients(ac):
+        torch.manual_seed(0)
+        return backward(perturb(for_training(folder, lora=lora, ac=ac)), random_samples(0))
+
+    plain = gradients(None)
+    assert plain
+    torch.testing.assert_close(gradients({}), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("ac", "passes"), [(None, [1, 1]), ({}, [2, 2]), ({"freq": 2}, [2, 1])])
+def test_one_block_in_freq_runs_again_in_the_backward_pass(model_folder, ac, passes):
+    model, calls = for_training(model_folder, ac=ac), Counter()
+    for number, block in enumerate(model.stock.model.layers):
+        block.self_attn.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
+    backward(model, random_samples(0, count=1))
+    assert [calls[0], calls[1]] == passes
+    assert logits(model).equal(logits(for_training(model_folder)))
+
+
+def test_it_keeps_far_fewer_activations(model_folder):
+    def kept_bytes(ac):
+        model, sizes = for_training(model_folder, ac=ac), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            backward(model, random_samples(0))
+        return sum(sizes)
+
+    assert kept_bytes({}) < kept_bytes(None) / 4
