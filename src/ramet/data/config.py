@@ -68,7 +68,7 @@ class DataConfig(Options):
     @property
     def parts(self) -> list[tuple[str | None, str | None]]:
         """The (subset, split) pairs to mix. A list of one goes with each item of the other."""
-        subsets, splits = self.subsets or [None], self.splits or [None]
+        subsets, splits = self.subsets or (None,), self.splits or (None,)
         return [(subsets[i % len(subsets)], splits[i % len(splits)]) for i in range(max(len(subsets), len(splits)))]
 
     @model_validator(mode="after")

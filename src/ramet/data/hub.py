@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-import datasets
+import datasets  # type: ignore[import-untyped]
 
 from ramet.data.arrow import BATCH_ROWS, plain_rows
 from ramet.data.table import Rows, fingerprinted

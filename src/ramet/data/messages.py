@@ -54,7 +54,7 @@ def _message(item: Any) -> Message:
     if spelling == "function_call" and "tool_calls" not in known:  # ShareGPT puts the call where the text would be
         known["tool_calls"] = known.pop("content", None)
 
-    message = {"role": role, "content": _content(known.get("content"), role)}
+    message: Message = {"role": role, "content": _content(known.get("content"), role)}
     if reasoning := known.get("reasoning_content") or _reasoning_among(others):
         message["reasoning_content"] = as_text(reasoning, "the reasoning")
     if calls := canonical_calls(known.get("tool_calls")):

@@ -128,7 +128,7 @@ class ExampleReader:
             options = " and as ".join(" + ".join(shape) for shape in whole)
             choice = f'{whole[0][0]} = "{self._columns[whole[0][0]][0]}"'
             raise BadRow(f"this row can be read as {options}. {found} Choose under [data.columns], as in {choice}.")
-        for shape in begun or self._shapes:
+        for shape in begun or [shape for shape in self._shapes if self._columns[shape[0]] & row.keys()]:
             if all(self._columns[name] for name in shape):
                 empty = next(name for name in shape if name not in fields)
                 raise BadRow(f"{self._label(empty)} is empty or missing in this row. Fill it in, or remove the row.")

@@ -1,0 +1,69 @@
+"""The path that hub datasets take, on local folders and with a stand-in for the download."""
+
+import json
+
+import datasets
+import pytest
+
+from ramet.data.rows import open_rows
+from ramet.errors import UserError
+
+ROWS = [
+    {"messages": [{"role": "user", "content": "hi"}, {"role": "tool", "content": "4", "tool_call_id": "c1"}]},
+    {"messages": [{"role": "user", "content": "ho", "name": "Ann"}]},
+]
+CARD = """---
+configs:
+- config_name: small
+  data_files:
+  - split: train
+    path: one.jsonl
+  - split: held_out
+    path: two.jsonl
+---
+"""
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def test_a_card_says_which_files_make_a_split(tmp_path):
+    folder = tmp_path / "copy"
+    folder.mkdir()
+    (folder / "README.md").write_text(CARD)
+    (folder / "one.jsonl").write_text(json.dumps(ROWS[0]))
+    (folder / "two.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    rows = open_rows(folder, subset="small", split="held_out")
+    assert list(rows) == [rows[0], rows[1]] == ROWS
+    assert rows.where(1) == f"{folder}[small/held_out]:2"
+    with pytest.raises(UserError, match=r"nope.*held_out"):
+        open_rows(folder, subset="small", split="nope")
+
+
+def test_a_saved_dataset_has_the_rows_and_fingerprint_of_its_file(tmp_path):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS * 200)).save_to_disk(tmp_path / "saved")
+    (tmp_path / "a.json").write_text(json.dumps(ROWS * 200))
+    rows = open_rows(tmp_path / "saved")
+    assert list(rows) == ROWS * 200
+    assert rows.fingerprint == open_rows(tmp_path / "a.json").fingerprint
+    with pytest.raises(UserError, match=r"no split 'test'\. It has: train"):
+        open_rows(tmp_path / "saved", split="test")
+
+
+def test_a_hub_id_is_loaded_with_its_revision_subset_and_split(monkeypatch):
+    def load_dataset(path, name, *, split, revision):
+        if (path, name, split, revision) != ("owner/chat-v1.0", "small", "test", "abc"):
+            raise FileNotFoundError("It is not there.")
+        return datasets.Dataset.from_list(ROWS)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert list(open_rows("owner/chat-v1.0", subset="small", split="test", revision="abc")) == ROWS
+    with pytest.raises(UserError, match=r"owner/other is not a file or folder here.*It is not there"):
+        open_rows("owner/other")
+    for mistyped in ("data/train.jsonl", "./data", "json"):
+        with pytest.raises(UserError, match="no such file or folder"):
+            open_rows(mistyped)
