@@ -22,3 +22,19 @@ def random_samples(seed, count=12, longest_branch=12, temperatures=(0.7, 1.0)):
         targets["advantage"], targets["rl_weight"] = rng.normal(), rng.uniform(0.5, 2, len(indices))
         samples.append(Sample(tokens, targets))
     return samples
+
+
+def mixed_samples(seed, kept=False):
+    """Each target is in any of the loss's three parts, or in none. With `kept`, most have a set of their own."""
+    rng, samples = np.random.default_rng(seed), random_samples(seed)
+    for number, sample in enumerate(samples):
+        targets, count = sample.targets, len(sample.targets)
+        for name in ("rl_weight", "ce_weight", "ref_kl_weight"):
+            targets[name] = rng.uniform(0.5, 2, count) * (rng.random(count) < 0.5)
+        targets["advantage"] *= rng.random(count) < 0.8
+        targets["logprob"], targets["ref_logprob"] = rng.uniform(-8, -1, (2, count))
+        if kept and number % 4:
+            others = (rng.integers(VOCABULARY, size=rng.integers(30)) for _ in targets)
+            tokens = sample.token_ids[targets["index"]]
+            sample.kept = [np.union1d(ids, token).astype(np.int32) for ids, token in zip(others, tokens, strict=True)]
+    return samples

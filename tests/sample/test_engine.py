@@ -1,14 +1,16 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ramet.model import files, kernels
 from ramet.model.device import Device
 from ramet.records import TARGET, Request, Sample
-from ramet.sample import cached_attention
+from ramet.sample import cached_attention, truncation
 from ramet.sample.config import InferenceConfig
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
@@ -51,7 +53,7 @@ def largest_ratio_error(model, requests, completions):
         targets = np.zeros(len(completion.token_ids), TARGET)
         targets["index"] = len(request.prompt_ids) + np.arange(len(targets))
         targets["temperature"], targets["logprob"] = request.temperature, completion.logprobs
-        samples.append(Sample(np.array(request.prompt_ids + completion.token_ids), targets))
+        samples.append(Sample(np.array(request.prompt_ids + completion.token_ids), targets, completion.kept))
     with torch.no_grad():
         gaps = [score_forest(model, f).logprobs.numpy() - f.targets["logprob"] for f in pack(samples, 4096)]
     return np.abs(np.expm1(np.concatenate(gaps))).max()
@@ -72,6 +74,47 @@ def test_the_importance_ratio_is_one(model_folder, temperature):
     assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
 
 
+TRUNCATIONS = [{"top_k": 1}, {"top_k": 7}, {"top_k": 10**6}, {"top_p": 1e-9}, {"top_p": 0.3}, {"top_p": 0.95}]
+TRUNCATIONS += [{"top_k": 20, "top_p": 0.6}, {}]
+
+
+def test_top_k_and_top_p_keep_what_transformers_keeps(model_folder, monkeypatch):
+    monkeypatch.setattr(truncation, "FIRST_CANDIDATES", 4)
+    requests = [replace(request, **rule) for request in groups(0.7, 2, 1) for rule in TRUNCATIONS]
+    reference = tiny.stock(model_folder)
+    for request, completion in zip(requests, complete(engine_for(tiny.ours(model_folder)), requests), strict=True):
+        assert (completion.kept is None) == (request.top_k is None and request.top_p == 1)
+        logits = reference(torch.tensor([request.prompt_ids + completion.token_ids])).logits[0, -13:-1] / 0.7
+        for warper in (TopKLogitsWarper(request.top_k or tiny.VOCABULARY), TopPLogitsWarper(request.top_p)):
+            logits = warper(None, logits)
+        expected = logits.log_softmax(-1)[range(12), completion.token_ids]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+        if completion.kept is not None:
+            assert [ids.tolist() for ids in completion.kept] == [r.isfinite().nonzero()[:, 0].tolist() for r in logits]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5, 1.0])
+def test_the_importance_ratio_is_one_with_different_kept_sets_on_one_node(model_folder, temperature):
+    model = tiny.ours(model_folder)
+    requests = [replace(request, **rule) for request in groups(temperature, 2, 2) for rule in TRUNCATIONS]
+    assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
+
+
+def test_truncated_draws_follow_the_renormalised_distribution(model_folder):
+    requests = [Request([5, 6], 1, 0.5, seed, top_k=5) for seed in range(2000)]
+    counts = Counter(c.token_ids[0] for c in complete(engine_for(tiny.ours(model_folder)), requests))
+    logits, tokens = (tiny.stock(model_folder)(torch.tensor([[5, 6]])).logits[0, -1] / 0.5).topk(5)
+    expected = dict(zip(tokens.tolist(), (2000 * logits.softmax(-1)).tolist(), strict=True))
+    assert counts.keys() == expected.keys()
+    assert sum((counts[token] - mean) ** 2 / mean for token, mean in expected.items()) < 18.5  # chi-square, p = 0.001
+
+
+@pytest.mark.parametrize("rule", [{"top_k": 0}, {"top_p": 0}, {"top_p": 1.5}, {"top_p": float("nan")}])
+def test_a_rule_that_keeps_nothing_is_refused(model_folder, rule):
+    with pytest.raises(ValueError, match="top_p"):
+        engine_for(tiny.ours(model_folder)).add(Request([5], 1, **rule))
+
+
 def test_the_importance_ratio_is_one_on_the_real_model():
     from transformers import AutoTokenizer
 
@@ -81,6 +124,7 @@ def test_the_importance_ratio_is_one_on_the_real_model():
         "input_ids"
     ]
     requests = [Request(prompt, 12, temperature, seed) for temperature in (0.5, 1.0, 1.5) for seed in range(3)]
+    requests += [Request(prompt, 12, 1.5, top_p=0.9), Request(prompt, 12, top_k=50, top_p=0.9)]
     assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
 
 

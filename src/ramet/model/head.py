@@ -1,14 +1,18 @@
 """The output head, run only where a target is, and in chunks: logits never exist for a whole batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 CHUNK_LOGITS = {"cpu": 2**24}
 ACCELERATOR_CHUNK_LOGITS = 2**28
+EXCLUDED_LOGIT = -1e30
+"""Its probability is exactly 0. With -inf, the entropy would be NaN."""
 
 TokenLoss = Callable[[slice, Tensor], Tensor]
 """(a span of the targets, their log-probabilities) -> their summed loss"""
@@ -22,6 +26,7 @@ class HeadTargets:
     temperatures: Tensor  # [R]
     rows: Tensor  # [T] each target's row, ascending
     tokens: Tensor  # [T]
+    kept: Sequence[NDArray[np.int32]] | None = None  # [R] the ids that a row is normalised over; empty for all
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,8 @@ class Head:
         return Scores(*_ChunkedHead.apply(hidden[targets.nodes], weight, bias, scales, targets, token_loss, learn))
 
 
-def _chunks(targets: HeadTargets, vocabulary: int) -> Iterator[tuple[slice, slice]]:
-    """Spans of rows, each with the span of its targets."""
-    size = max(1, CHUNK_LOGITS.get(targets.rows.device.type, ACCELERATOR_CHUNK_LOGITS) // vocabulary)
+def _chunks(targets: HeadTargets, size: int) -> Iterator[tuple[slice, slice]]:
+    """Spans of `size` rows, each with the span of its targets."""
     edges = torch.arange(0, len(targets.nodes) + size, size, device=targets.rows.device)
     bounds = torch.searchsorted(targets.rows, edges).tolist()
     for number in range(len(bounds) - 1):
@@ -78,11 +82,20 @@ class _ChunkedHead(torch.autograd.Function):
             torch.zeros_like(given, dtype=torch.float32) if learn and needed and given is not None else None
             for given, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        for chunk, span in _chunks(targets, len(weight)):
+        size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // len(weight))
+        # All chunks work in the same two buffers: on a CPU, fresh memory costs more than the softmax does.
+        buffers = scales.new_empty(2, min(size, len(hidden)), len(weight))
+        scaled = bool((scales != 1).any())
+        for chunk, span in _chunks(targets, size):
             at = targets.rows[span] - chunk.start, targets.tokens[span]
-            all_logprobs = nn.functional.linear(hidden[chunk], weight, bias).float().mul_(scales[chunk]).log_softmax(-1)
-            logprobs[span] = all_logprobs[at]
-            probs = all_logprobs.exp()
+            logits, all_logprobs = buffers[:, : len(hidden[chunk])]
+            _project(hidden[chunk], weight, bias, out=logits)
+            if scaled:
+                logits.mul_(scales[chunk])
+            if targets.kept is not None:
+                _exclude_the_rest(logits, targets.kept[chunk])
+            logprobs[span] = torch.log_softmax(logits, -1, out=all_logprobs)[at]
+            probs = torch.exp(all_logprobs, out=logits)
             entropies[span] = -all_logprobs.mul_(probs).sum(-1)[at[0]]
             if token_loss is None:
                 continue
@@ -111,8 +124,27 @@ class _ChunkedHead(torch.autograd.Function):
         return *(None if part is None else part.mul_(grad) for part in grads), None, None, None, None
 
 
+def _exclude_the_rest(logits: Tensor, kept: Sequence[NDArray[np.int32]]) -> None:
+    sizes = np.array([len(ids) for ids in kept])
+    arrays = np.flatnonzero(sizes), np.repeat(np.arange(len(kept)), sizes), np.concatenate(kept)
+    truncated_rows, rows, ids = (torch.as_tensor(array, device=logits.device) for array in arrays)
+    values = logits[rows, ids]
+    logits.index_fill_(0, truncated_rows, EXCLUDED_LOGIT).index_put_((rows, ids), values)
+
+
+def _computes_in_fp32(hidden: Tensor) -> bool:
+    return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
+
+
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None and _computes_in_fp32(hidden):
+        torch.mm(hidden, weight.T, out=out)
+    else:
+        out.copy_(nn.functional.linear(hidden, weight, bias))
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if right.dtype == total.dtype and not torch.is_autocast_enabled(total.device.type):
+    if _computes_in_fp32(right):
         total.addmm_(left, right)
     else:  # a product in the compute dtype, summed in fp32
         total += left.to(right.dtype) @ right

@@ -9,7 +9,7 @@ from ramet.model.language_model import LanguageModel
 from ramet.records import Request
 from ramet.sample.cache import PrefixCache
 from ramet.sample.config import InferenceConfig
-from ramet.sample.runner import Runner
+from ramet.sample.runner import Drawn, Runner
 from ramet.sample.scheduler import Job, Plan, Scheduler
 
 CPU_CACHE_BYTES = 2**30
@@ -38,6 +38,8 @@ class Engine:
         length, capacity = len(request.prompt_ids) + request.max_tokens, self.scheduler.cache.capacity
         if not request.prompt_ids or request.max_tokens < 1 or length > capacity:
             raise ValueError(f"A request needs a prompt, a token to sample, and at most {capacity} tokens in all.")
+        if not 0 < request.top_p <= 1 or (request.top_k is not None and request.top_k < 1):
+            raise ValueError("A request's top_p must be above 0 and at most 1, and its top_k at least 1 or None.")
         job = Job(request, list(request.prompt_ids))
         self.scheduler.waiting.append(job)
         return job
@@ -47,7 +49,7 @@ class Engine:
         plan = self.scheduler.plan()
         drawn = self._runner.run(plan)
         self.computed_tokens += sum(len(job.slots) - start for job, start in plan.spans)
-        finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, *token)]
+        finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, token)]
         for job in finished:
             self.scheduler.remove(job)
         return finished
@@ -60,14 +62,17 @@ class Engine:
         self.scheduler.cache.start_version()
         self.version = version
 
-    def _record(self, job: Job, token: int, logprob: float) -> bool:
+    def _record(self, job: Job, drawn: Drawn) -> bool:
         request, completion = job.request, job.completion
-        job.tokens.append(token)
-        completion.token_ids.append(token)
-        completion.logprobs.append(logprob)
+        job.tokens.append(drawn.token)
+        completion.token_ids.append(drawn.token)
+        completion.logprobs.append(drawn.logprob)
+        if drawn.kept is not None:
+            completion.kept = completion.kept or []
+            completion.kept.append(drawn.kept)
         if self.version not in completion.versions:
             completion.versions.append(self.version)
-        if token in request.stop_ids or self._wrote_stop_string(job):
+        if drawn.token in request.stop_ids or self._wrote_stop_string(job):
             completion.finish_reason = "stop"
         return completion.finish_reason == "stop" or len(completion.token_ids) == request.max_tokens
 

@@ -1,15 +1,24 @@
 """Running a plan through the model, and drawing the next tokens."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ramet.errors import RunError
 from ramet.model.language_model import LanguageModel
 from ramet.sample.cached_attention import CachedLayout, KVStore
 from ramet.sample.scheduler import Job, Plan
+from ramet.sample.truncation import truncate
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: float
+    kept: NDArray[np.int32] | None
 
 
 class Runner:
@@ -18,8 +27,8 @@ class Runner:
         self.store = KVStore(capacity)
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[tuple[int, float]]:
-        """The next token and its log-probability, for each job of `plan.sampling`."""
+    def run(self, plan: Plan) -> list[Drawn]:
+        """The next token of each job of `plan.sampling`."""
         spans = sorted(plan.spans, key=lambda span: span[0].tokens)  # relatives side by side
         tokens = [token for job, start in spans for token in job.tokens[start : len(job.slots)]]
         positions = [position for job, start in spans for position in range(start, len(job.slots))]
@@ -35,10 +44,11 @@ class Runner:
         return draw(logits[row_of_job.tolist()], plan.sampling) if plan.sampling else []
 
 
-def draw(logits: Tensor, jobs: list[Job]) -> list[tuple[int, float]]:
+def draw(logits: Tensor, jobs: list[Job]) -> list[Drawn]:
     """Sample by inverting the distribution function. Temperature 0 is greedy, with the log-probabilities of 1."""
     temperatures = logits.new_tensor([job.request.temperature for job in jobs])[:, None]
     logprobs = logits.div_(temperatures.where(temperatures > 0, 1.0)).log_softmax(-1)
+    kept = truncate(logprobs, [job.request for job in jobs])
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # in fp32, rare tokens would get no room at all
     if not cumulative[:, -1].isfinite().all():
         raise RunError("The model's logits are not finite. Its weights may have diverged: try a lower learning rate.")
@@ -46,7 +56,7 @@ def draw(logits: Tensor, jobs: list[Job]) -> list[tuple[int, float]]:
     tokens = torch.searchsorted(cumulative, points[:, None] * cumulative[:, -1:], right=True)
     if not all(job.request.temperature for job in jobs):
         tokens = tokens.where(temperatures > 0, logprobs.argmax(-1, keepdim=True))
-    return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
+    return list(map(Drawn, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), kept))
 
 
 def _uniform(seed: int, position: int) -> float:

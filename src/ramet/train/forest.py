@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from ramet.records import Ints, Sample
 
 PASS_COST = 16
 """What one more forward pass costs, in tokens, when choosing where to split."""
+WHOLE_VOCABULARY = np.empty(0, np.int32)
+"""The kept set of a target that was drawn without top-p or top-k."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,12 @@ class Forest:
     tokens: Ints  # [N]
     positions: Ints  # [N] a node's depth
     ends: Ints  # [N] where a node's subtree ends: query q sees key k when k <= q < ends[k]
-    targets: NDArray[np.void]  # [T] `TARGET` records, ordered by node and temperature
+    targets: NDArray[np.void]  # [T] `TARGET` records, ordered by node, temperature and kept set
     target_nodes: Ints  # [T] the node that predicts each target
     target_tokens: Ints  # [T]
+    target_origins: Ints  # [T] each target's place among those of all the packed samples, one after another
+    target_sets: Ints  # [T] each target's place in `kept_sets`
+    kept_sets: list[NDArray[np.int32]]  # all different; the first is `WHOLE_VOCABULARY`
 
 
 @dataclass
@@ -30,7 +35,8 @@ class _Path:
     tokens: Ints
     shared: int
     """How many tokens it has in common with the path before it."""
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[tuple[Sample, int]] = field(default_factory=list)
+    """Each with the origin of its first target."""
 
 
 def pack(samples: Sequence[Sample], budget: int) -> list[Forest]:
@@ -48,19 +54,21 @@ def _inputs(sample: Sample) -> Ints:
 
 
 def _leaf_paths(samples: Sequence[Sample]) -> list[_Path]:
-    def order(sample: Sample) -> tuple[bytes, bytes, bytes]:
+    def order(entry: tuple[Sample, int]) -> tuple[bytes, bytes, bytes]:
+        sample, _ = entry
         # Any order by content is depth-first, as it keeps those with a common prefix together.
         return _inputs(sample).tobytes(), sample.token_ids.tobytes(), sample.targets.tobytes()
 
     paths: list[_Path] = []
-    for sample in sorted((sample for sample in samples if len(sample.targets)), key=order):
+    entries = zip(samples, accumulate((len(sample.targets) for sample in samples), initial=0), strict=False)
+    for sample, origin in sorted((entry for entry in entries if len(entry[0].targets)), key=order):
         tokens = _inputs(sample)
         shared = _common_length(paths[-1].tokens, tokens) if paths else 0
         if paths and shared == len(paths[-1].tokens):
             paths[-1].tokens = tokens
         else:
             paths.append(_Path(tokens, shared))
-        paths[-1].samples.append(sample)
+        paths[-1].samples.append((sample, origin))
     return paths
 
 
@@ -90,7 +98,8 @@ def _cheapest_cuts(paths: list[_Path], budget: int) -> list[int]:
 def _lay_out(paths: list[_Path]) -> Forest:
     size = paths[0].shared + sum(len(path.tokens) - path.shared for path in paths)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
-    targets, target_nodes, target_tokens = [], [], []
+    columns = []
+    kept: list[NDArray[np.int32]] = []
     nodes, filled = np.empty(0, np.int64), 0  # nodes: those of the current path
     for path in paths:
         shared = path.shared if filled else 0
@@ -98,10 +107,19 @@ def _lay_out(paths: list[_Path]) -> Forest:
         tokens[own], positions[own] = path.tokens[shared:], np.arange(shared, len(path.tokens))
         nodes, filled = np.concatenate([nodes[:shared], own]), filled + len(own)
         ends[nodes] = filled
-        for sample in path.samples:
-            targets.append(sample.targets)
-            target_nodes.append(nodes[sample.targets["index"] - 1])
-            target_tokens.append(sample.token_ids[sample.targets["index"]])
-    all_targets, all_nodes = np.concatenate(targets), np.concatenate(target_nodes)
-    order = np.lexsort((all_targets["temperature"], all_nodes))
-    return Forest(tokens, positions, ends, all_targets[order], all_nodes[order], np.concatenate(target_tokens)[order])
+        for sample, origin in path.samples:
+            at = sample.targets["index"]
+            columns.append((sample.targets, nodes[at - 1], sample.token_ids[at], origin + np.arange(len(at))))
+            kept += [WHOLE_VOCABULARY] * len(at) if sample.kept is None else sample.kept
+    targets, target_nodes, target_tokens, origins = map(np.concatenate, zip(*columns, strict=True))
+    sets, kept_sets = _distinct(kept)
+    order = np.lexsort((sets, targets["temperature"], target_nodes))
+    by_target = targets[order], target_nodes[order], target_tokens[order], origins[order], sets[order]
+    return Forest(tokens, positions, ends, *by_target, kept_sets)
+
+
+def _distinct(kept: list[NDArray[np.int32]]) -> tuple[Ints, list[NDArray[np.int32]]]:
+    """Each set's place among the different ones, and those, ordered by content."""
+    contents = [ids.astype(np.int32, copy=False).tobytes() for ids in kept]
+    places = {content: place for place, content in enumerate(sorted({WHOLE_VOCABULARY.tobytes(), *contents}))}
+    return np.array([places[content] for content in contents]), [np.frombuffer(content, np.int32) for content in places]

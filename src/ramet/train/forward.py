@@ -1,12 +1,35 @@
-"""One forest through the model."""
+"""Forests through the model."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ramet.model.forest_attention import ForestLayout
 from ramet.model.head import HeadTargets, Scores, TokenLoss
 from ramet.model.language_model import LanguageModel
-from ramet.train.forest import Forest
+from ramet.records import Sample
+from ramet.train.forest import Forest, pack
+
+
+def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
+    """Forest tokens per forward pass."""
+    if setting != "auto":
+        return setting
+    return 1280 if device.type == "cpu" else 8192
+
+
+def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[NDArray[np.float32]]:
+    """The log-probability of each sample's targets, at their temperature and over their kept sets. No gradient."""
+    bounds = list(accumulate((len(sample.targets) for sample in samples), initial=0))
+    logprobs = np.empty(bounds[-1], np.float32)
+    with torch.no_grad():
+        for forest in pack(samples, budget):
+            logprobs[forest.target_origins] = score_forest(model, forest).logprobs.cpu().numpy()
+    return [logprobs[start:stop] for start, stop in pairwise(bounds)]
 
 
 def score_forest(model: LanguageModel, forest: Forest, token_loss: TokenLoss | None = None) -> Scores:
@@ -18,8 +41,11 @@ def score_forest(model: LanguageModel, forest: Forest, token_loss: TokenLoss | N
 
 
 def _head_targets(forest: Forest, device: torch.device) -> HeadTargets:
-    nodes, temperatures = forest.target_nodes, forest.targets["temperature"]
+    nodes, temperatures, sets = forest.target_nodes, forest.targets["temperature"], forest.target_sets
+    temperatures = np.where(temperatures == 0, 1, temperatures)  # a greedy draw has the log-probabilities of 1
     opens_row = np.ones(len(nodes), bool)
-    opens_row[1:] = (nodes[1:] != nodes[:-1]) | (temperatures[1:] != temperatures[:-1])
+    opens_row[1:] = (nodes[1:] != nodes[:-1]) | (temperatures[1:] != temperatures[:-1]) | (sets[1:] != sets[:-1])
     arrays = nodes[opens_row], temperatures[opens_row], np.cumsum(opens_row) - 1, forest.target_tokens
-    return HeadTargets(*(torch.as_tensor(array, device=device) for array in arrays))
+    row_nodes, row_temperatures, rows, tokens = (torch.as_tensor(array, device=device) for array in arrays)
+    kept = [forest.kept_sets[number] for number in sets[opens_row]] if sets.any() else None
+    return HeadTargets(row_nodes, row_temperatures, rows, tokens, kept)

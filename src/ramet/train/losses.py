@@ -1,50 +1,81 @@
-"""Per-token losses. p is the trainer's probability, q the sampler's, r = p / q, and A the advantage."""
+"""Per-token losses. p is the trainer's probability, q the sampler's, r = p / q, and A the advantage.
+
+Each is given only the tokens that are its members, as tensors [T].
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ramet.model.head import TokenLoss
-from ramet.records import Sample
-from ramet.train.config import IPOConfig
+from ramet.train.config import CISPOConfig, IcePopConfig, IPOConfig, LossConfig, PPOConfig
+from ramet.train.custom_loss import CustomLoss
 
 MAX_LOG_RATIO = math.log(1e4)
+REF_KL_MAX_DROP = 0.2
+
+Losses = tuple[Tensor, Tensor | None]
+"""A loss per token and, where there is a trust region, which tokens are outside it."""
+RLLoss = Callable[[Tensor, Tensor, Tensor], Losses]
+"""Of log p, log q and A."""
 
 
-def capped_ratio(logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+def build_rl_loss(config: LossConfig) -> RLLoss:
+    formula: RLLoss
+    match config.type:
+        case "ipo":
+            formula = partial(ipo, config)
+        case "icepop":
+            formula = partial(icepop, config)
+        case "ppo":
+            formula = partial(ppo, config)
+        case "cispo":
+            formula = partial(cispo, config)
+        case "custom":
+            formula = CustomLoss(config)
+    return lambda logprobs, sampled, advantages: formula(logprobs, sampled, advantages * config.adv_tau)
+
+
+def ipo(config: IPOConfig, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Losses:
+    outside = (logprobs.detach().exp() - sampler_logprobs.exp()).abs() > config.eps
+    return -advantages.masked_fill(outside, 0) * _capped_ratio(logprobs, sampler_logprobs), outside
+
+
+def icepop(config: IcePopConfig, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Losses:
+    log_ratio, (low, high) = logprobs - sampler_logprobs, _log_bounds(config)
+    outside = (log_ratio < low) | (log_ratio > high)
+    return -advantages.masked_fill(outside, 0) * log_ratio.masked_fill(outside, 0).exp(), outside
+
+
+def ppo(config: PPOConfig, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Losses:
+    free = -advantages * _capped_ratio(logprobs, sampler_logprobs)
+    clipped = -advantages * (logprobs - sampler_logprobs).clamp(*_log_bounds(config)).exp()
+    outside = clipped > free
+    return clipped.where(outside, free), outside
+
+
+def cispo(config: CISPOConfig, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Losses:
+    log_ratio, (low, high) = logprobs.detach() - sampler_logprobs, _log_bounds(config)
+    return -log_ratio.clamp(low, high).exp() * advantages * logprobs, (log_ratio < low) | (log_ratio > high)
+
+
+def cross_entropy(logprobs: Tensor) -> Losses:
+    return -logprobs, None
+
+
+def ref_kl(logprobs: Tensor, sampler_logprobs: Tensor, ref_logprobs: Tensor) -> Losses:
+    """The reverse KL to a teacher, as a policy gradient whose advantage is log p_ref - log p."""
+    outside = logprobs.detach().exp() - sampler_logprobs.exp() < -REF_KL_MAX_DROP
+    advantages = (ref_logprobs - logprobs.detach()).masked_fill(outside, 0)
+    return -advantages * _capped_ratio(logprobs, sampler_logprobs), outside
+
+
+def _capped_ratio(logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
     """min(r, C), with the gradient of log p kept at that size where a plain clamp would drop it."""
     log_ratio = (logprobs.detach() - sampler_logprobs).clamp(max=MAX_LOG_RATIO)
     return (log_ratio + (logprobs - logprobs.detach())).exp()
 
 
-def ipo(config: IPOConfig, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Tensor:
-    trusted = (logprobs.detach().exp() - sampler_logprobs.exp()).abs() <= config.eps
-    return -advantages * trusted * capped_ratio(logprobs, sampler_logprobs)
-
-
-def has_signal(targets: NDArray[np.void]) -> NDArray[np.bool_]:
-    """The targets that are members of the loss. The rest cost nothing, and cannot spread a NaN."""
-    return (targets["rl_weight"] != 0) & (targets["advantage"] != 0)
-
-
-class StepLoss:
-    """The loss of one step. Tokens are counted over the whole step first, so the split into forests cannot matter."""
-
-    def __init__(self, config: IPOConfig, samples: Sequence[Sample]) -> None:
-        self._config = config
-        self._count = sum(len(sample.targets) for sample in samples)
-
-    def on(self, targets: NDArray[np.void], device: torch.device) -> TokenLoss:
-        sampler_logprobs, advantages, weights = (
-            torch.as_tensor(targets[name].copy(), device=device) for name in ("logprob", "advantage", "rl_weight")
-        )
-
-        def token_loss(span: slice, logprobs: Tensor) -> Tensor:
-            losses = ipo(self._config, logprobs, sampler_logprobs[span], advantages[span] * self._config.adv_tau)
-            return (losses * weights[span]).sum() / self._count
-
-        return token_loss
+def _log_bounds(config: IcePopConfig | PPOConfig | CISPOConfig) -> tuple[float, float]:
+    return math.log(config.ratio_low) if config.ratio_low else -math.inf, math.log(config.ratio_high)

@@ -2,9 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +12,16 @@ from torch import Tensor
 from ramet.errors import RunError
 from ramet.model import tensor_store
 from ramet.model.language_model import LanguageModel
-from ramet.model.load import weights
+from ramet.model.load import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
-from ramet.train.config import TrainerConfig
+from ramet.train.config import IPOConfig, Objective, TrainerConfig, TrainingOptions
 from ramet.train.forest import pack
-from ramet.train.forward import score_forest
+from ramet.train.forward import score_forest, token_budget
 from ramet.train.grad_norm import clip_gradient
-from ramet.train.losses import StepLoss, has_signal
+from ramet.train.losses import build_rl_loss
 from ramet.train.optimizers import build_optimizer
+from ramet.train.schedule import learning_rate
+from ramet.train.step_loss import StepLoss, policy_members
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +29,22 @@ MAX_NON_FINITE_STREAK = 10
 
 
 class ForestTrainer:
-    def __init__(self, model: LanguageModel, config: TrainerConfig) -> None:
+    def __init__(self, model: LanguageModel, config: TrainingOptions, objective: Objective = "rl") -> None:
         self.model, self.config = model, config
         self.parameters = {name: weight for name, weight in model.stock.named_parameters() if weight.requires_grad}
-        self.optimizer = build_optimizer(config.optim, self.parameters)
-        default_budget = 1280 if model.device.type == "cpu" else 8192
-        self._budget = default_budget if config.micro_batch_tokens == "auto" else config.micro_batch_tokens
+        self.optimizer = build_optimizer(config.optim, objective, model)
+        self.total_steps: int | None = None
+        """The run's last step. A schedule that decays needs it before the first."""
+        self._peak_lr = config.optim.lr_for(objective)
+        self._rl_loss = build_rl_loss(config.loss if isinstance(config, TrainerConfig) else IPOConfig())
+        self._budget = token_budget(config.micro_batch_tokens, model.device)
         self._non_finite_streak = 0
 
     def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
-        metrics = self.backward(samples)
-        metrics["optim/lr"] = self.config.optim.lr
+        lr = learning_rate(self.config.scheduler, self._peak_lr, step, self.total_steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        metrics = self.backward(samples) | {"optim/lr": lr}
         norm = metrics["optim/grad_norm"] = clip_gradient(self.parameters.values(), self.config.optim.max_norm)
         metrics["optim/skipped"] = int(not math.isfinite(norm))
         updated = math.isfinite(norm) and metrics["tokens/trained"] > 0
@@ -53,31 +58,29 @@ class ForestTrainer:
 
     def backward(self, samples: Sequence[Sample]) -> Metrics:
         """Add the gradient of the samples' loss to the parameters."""
-        flat_tokens = sum(len(sample.token_ids) for sample in samples)
-        samples = [replace(sample, targets=sample.targets[has_signal(sample.targets)]) for sample in samples]
-        loss = StepLoss(self.config.loss, samples)
-        sums: Metrics = defaultdict(int)
-        for forest in pack(samples, self._budget):
+        loss = StepLoss(self._rl_loss, samples)
+        computed, entropies, log_ratios = 0, [], []
+        for forest in pack(loss.samples, self._budget):
             scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device))
             scores.loss.backward()
-            log_ratios = scores.logprobs.cpu().numpy().astype(np.float64) - forest.targets["logprob"]
-            sums["loss"] += scores.loss.item()
-            sums["entropy"] += scores.entropies.sum().item()
-            sums["mismatch"] += float((np.expm1(log_ratios) - log_ratios).sum())
-            sums["computed"] += len(forest.tokens)
-            sums["trained"] += len(forest.targets)
+            computed += len(forest.tokens)
+            entropies.append(scores.entropies.cpu().numpy())
+            if (sampled := policy_members(forest.targets)).any():
+                log_ratios.append((scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[sampled])
         metrics: Metrics = {
-            "tokens/flat": flat_tokens,
-            "tokens/computed": sums["computed"],
-            "tokens/trained": sums["trained"],
-            "loss/mean": sums["loss"],
+            "tokens/flat": sum(len(sample.token_ids) for sample in samples),
+            "tokens/computed": computed,
+            "tokens/trained": loss.trained_tokens,
         }
-        if count := sums["trained"]:
-            metrics |= {"entropy/mean": sums["entropy"] / count, "mismatch_kl/mean": sums["mismatch"] / count}
-        return metrics
+        if entropies:
+            metrics["entropy/mean"] = float(np.concatenate(entropies).mean())
+        if log_ratios:
+            log_ratio = np.concatenate(log_ratios)
+            metrics["mismatch_kl/mean"] = float((np.expm1(log_ratio) - log_ratio).mean())
+        return metrics | loss.metrics()
 
     def save(self, checkpoint: Path) -> None:
-        tensor_store.save(checkpoint, weights(self.model.stock) | self._optimizer_tensors())
+        tensor_store.save(checkpoint, checkpoint_weights(self.model) | self._optimizer_tensors())
 
     def load(self, checkpoint: Path) -> None:
         """Weights and optimizer state. The optimizer's settings stay those of the config."""
@@ -86,7 +89,7 @@ class ForestTrainer:
                 name, _, slot = key.removeprefix("optim.").rpartition(".")
                 parameter = self.parameters[name]
                 self.optimizer.state[parameter][slot] = torch.empty(shape, dtype=dtype, device=parameter.device)
-        tensor_store.load_into(checkpoint, weights(self.model.stock) | self._optimizer_tensors())
+        tensor_store.load_into(checkpoint, checkpoint_weights(self.model) | self._optimizer_tensors())
 
     def _optimizer_tensors(self) -> dict[str, Tensor]:
         return {

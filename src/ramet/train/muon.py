@@ -1,0 +1,94 @@
+"""Muon: a matrix moves along its orthogonalised momentum. Every other weight is left to AdamW."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+from ramet.train.config import MuonConfig
+
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
+ADAMW_UPDATE_RMS = 0.2
+"""Updates are scaled to about this, so that AdamW's learning rate and weight decay carry over."""
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """[..., M, N], each a whole matrix -> the same singular vectors, with singular values near 1."""
+    if matrices.shape[-2] > matrices.shape[-1]:  # the Gram matrix is taken on the short side
+        return orthogonalise(matrices.mT).mT
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
+    stack = matrices.reshape(-1, *matrices.shape[-2:])
+    stack = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = stack @ stack.mT
+        stack = stack.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), stack, beta=linear)
+    return stack.reshape(matrices.shape)
+
+
+def hidden_matrices(stock: Any) -> set[Tensor]:
+    """The weights that are a linear map between hidden states, or a stack of them, one per expert."""
+    lookups_and_filters = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    others = [module for module in stock.modules() if isinstance(module, lookups_and_filters)]
+    others += [stock.get_input_embeddings(), stock.get_output_embeddings()]
+    return {
+        weight
+        for name, weight in stock.named_parameters()
+        if weight.ndim >= 2 and min(weight.shape[-2:]) > 1 and not name.endswith("bias")  # experts stack biases too
+    } - {weight for module in others for weight in module.parameters()}
+
+
+class Muon(Optimizer):
+    def __init__(
+        self,
+        matrices: Iterable[Tensor],
+        others: Iterable[Tensor],
+        config: MuonConfig,
+        lr: float,
+        weight_decay: float,
+        compute_dtype: torch.dtype,
+    ) -> None:
+        super().__init__([{"params": matrices}, {"params": others}], {"lr": lr, "weight_decay": weight_decay})
+        self._config, self._compute_dtype = config, compute_dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group, update in zip(self.param_groups, (self._update_matrix, self._update_other), strict=True):
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    update(weight, weight.grad, group["lr"], group["weight_decay"])
+
+    def _update_matrix(self, weight: Tensor, grad: Tensor, lr: float, weight_decay: float) -> None:
+        state, mu = self.state[weight], self._config.mu
+        if not state:
+            state["momentum"] = torch.zeros_like(weight)
+        nesterov = grad.lerp(state["momentum"].lerp_(grad, 1 - mu), mu)
+        direction = orthogonalise(nesterov.to(self._compute_dtype))  # its RMS is 1 / sqrt(the long side)
+        size = ADAMW_UPDATE_RMS * math.sqrt(max(weight.shape[-2:]))
+        weight.mul_(1 - lr * weight_decay).add_(direction, alpha=-lr * size)
+
+    def _update_other(self, weight: Tensor, grad: Tensor, lr: float, weight_decay: float) -> None:
+        state = self.state[weight]
+        if not state:
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+            state["step"] = torch.zeros((), device=weight.device)
+        adamw(
+            [weight],
+            [grad],
+            [state["exp_avg"]],
+            [state["exp_avg_sq"]],
+            [],
+            [state["step"]],
+            fused=True,
+            amsgrad=False,
+            beta1=self._config.betas1,
+            beta2=self._config.betas2,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

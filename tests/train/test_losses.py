@@ -1,0 +1,277 @@
+"""Each loss against its formula, written out one token at a time in float64."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+
+from ramet.errors import UserError
+from ramet.model import head
+from ramet.records import TARGET, Sample
+from ramet.train.config import TrainerConfig, TrainingOptions
+from ramet.train.forward import score_samples
+from ramet.train.losses import build_rl_loss
+from ramet.train.step_loss import StepLoss
+from ramet.train.trainer import ForestTrainer
+from tests import tiny
+from tests.samples import mixed_samples, random_samples
+
+USER_LOSSES = """
+def squared(logprobs, sampler_logprobs, advantages, beta):
+    assert sampler_logprobs.isfinite().all() and advantages.isfinite().all() and advantages.all()
+    return -advantages * logprobs + beta * (logprobs - sampler_logprobs) ** 2
+
+def summed(logprobs, sampler_logprobs, advantages):
+    return logprobs.sum()
+
+def number(logprobs, sampler_logprobs, advantages):
+    return 1.0
+
+def detached(logprobs, sampler_logprobs, advantages):
+    return logprobs.detach()
+
+def raises(logprobs, sampler_logprobs, advantages):
+    return {}["missing"]
+
+def breaks_backward(logprobs, sampler_logprobs, advantages):
+    return logprobs.exp().mul_(2)
+
+constant = 3
+"""
+
+
+def capped(log_p, log_q):
+    ratio = (log_p - log_q).exp()
+    return ratio if ratio <= 1e4 else 1e4 * (1 + log_p - log_p.detach())
+
+
+def ipo(log_p, log_q, a, eps=0.3):
+    inside = abs(log_p.exp() - math.exp(log_q)) <= eps
+    return (-a * capped(log_p, log_q) if inside else 0 * log_p), not inside
+
+
+def icepop(log_p, log_q, a, ratio_low=0.2, ratio_high=5):
+    ratio = (log_p - log_q).exp()
+    inside = ratio_low <= ratio <= ratio_high
+    return (-a * ratio if inside else 0 * log_p), not inside
+
+
+def ppo(log_p, log_q, a, ratio_low=0.8, ratio_high=1.2):
+    ratio = (log_p - log_q).exp()
+    loss = -min(a * capped(log_p, log_q), a * ratio.clamp(ratio_low, ratio_high))
+    return loss, ratio > ratio_high if a > 0 else ratio < ratio_low
+
+
+def cispo(log_p, log_q, a, ratio_low=0, ratio_high=5):
+    ratio = math.exp(log_p.item() - log_q)
+    return -min(max(ratio, ratio_low), ratio_high) * a * log_p, not ratio_low <= ratio <= ratio_high
+
+
+def custom(log_p, log_q, a, kwargs, import_path):
+    return -a * log_p + kwargs["beta"] * (log_p - log_q) ** 2, None
+
+
+def ref_kl(log_p, log_q, log_ref):
+    inside = log_p.exp() - math.exp(log_q) >= -0.2
+    return (-(log_ref - log_p.item()) * capped(log_p, log_q) if inside else 0 * log_p), not inside
+
+
+FORMULAS = {formula.__name__: formula for formula in (ipo, icepop, ppo, cispo, custom)}
+LOSSES = [
+    {"type": "ipo"},
+    {"type": "ipo", "eps": 0.05, "adv_tau": 0.5},
+    {"type": "icepop"},
+    {"type": "icepop", "ratio_low": 0.5, "ratio_high": 2},
+    {"type": "ppo"},
+    {"type": "ppo", "ratio_low": 0.3, "ratio_high": 3, "adv_tau": 2},
+    {"type": "cispo"},
+    {"type": "cispo", "ratio_low": 0.5, "ratio_high": 2},
+    {"type": "custom", "kwargs": {"beta": 0.1}, "adv_tau": 3},
+]
+
+
+@pytest.fixture
+def user_file(tmp_path):
+    (tmp_path / "mine.py").write_text(USER_LOSSES)
+    return tmp_path / "mine.py"
+
+
+@pytest.fixture(params=LOSSES, ids=lambda loss: "-".join(map(str, loss.values())))
+def loss(request, user_file):
+    return request.param | ({"import_path": f"{user_file}:squared"} if request.param["type"] == "custom" else {})
+
+
+def written_out(loss, tokens):
+    """tokens: (target, log p as the policy drew it, log p over the vocabulary) -> the total, and the metrics"""
+    options = {key: value for key, value in loss.items() if key not in ("type", "adv_tau")}
+    terms = defaultdict(list)
+    for record, log_p, whole_log_p in tokens:
+        target = dict(zip(TARGET.names, record.item(), strict=True))
+        if target["rl_weight"] and target["advantage"]:
+            advantage = target["advantage"] * loss.get("adv_tau", 1)
+            terms["rl"].append(
+                (target["rl_weight"], *FORMULAS[loss["type"]](log_p, target["logprob"], advantage, **options))
+            )
+        if target["ce_weight"]:
+            terms["ce"].append((target["ce_weight"], -whole_log_p, None))
+        if target["ref_kl_weight"]:
+            terms["ref_kl"].append((target["ref_kl_weight"], *ref_kl(log_p, target["logprob"], target["ref_logprob"])))
+    total, metrics = 0, {}
+    for part, rows in terms.items():
+        mean = sum(weight * value for weight, value, _ in rows) / len(rows)
+        total, metrics[f"loss/{part}"] = total + mean, mean.item()
+        if rows[0][2] is not None:
+            metrics[f"outside_trust_region/{part}"] = sum(bool(outside) for *_, outside in rows) / len(rows)
+    return total, metrics | {"loss/mean": total.item()}
+
+
+def poison(targets, value):
+    """Every field that a target's memberships do not use."""
+    rl, ref = (targets["rl_weight"] != 0) & (targets["advantage"] != 0), targets["ref_kl_weight"] != 0
+    targets["advantage"][targets["rl_weight"] == 0] = value
+    targets["rl_weight"][targets["advantage"] == 0] = value
+    targets["logprob"][~rl & ~ref] = value
+    targets["ref_logprob"][~ref] = value
+    targets["temperature"][~rl & ~ref & (targets["ce_weight"] == 0)] = value
+
+
+def stock_targets(model, sample):
+    logits = model(torch.as_tensor(sample.token_ids)[None], use_cache=False).logits[0].double()
+    for number, target in enumerate(sample.targets):
+        row, token = logits[target["index"] - 1] / float(target["temperature"]), sample.token_ids[target["index"]]
+        kept = row if sample.kept is None else row[sample.kept[number].tolist()]
+        yield target, row[token] - kept.logsumexp(0), row[token] - row.logsumexp(0)
+
+
+@pytest.mark.parametrize("masked", [0, math.nan, math.inf, -math.inf])
+def test_value_and_gradient_equal_the_formula(loss, masked):
+    rng, levels = np.random.default_rng(0), [-0.01, -0.3, -0.45, -1.1, -2.5, -14.0, -120.0]
+    pairs = np.array([(p, q) for p in levels for q in levels] * 12, np.float32)
+    targets = np.zeros(len(pairs), TARGET)
+    targets["logprob"], targets["ref_logprob"] = pairs[:, 1], rng.uniform(-5, 0, len(pairs))
+    targets["advantage"] = rng.choice([-1.5, 0, 0.7], len(pairs), p=[0.45, 0.1, 0.45])
+    for name in ("rl_weight", "ce_weight", "ref_kl_weight"):
+        targets[name] = rng.choice([0, 0.5, 2], len(pairs))
+    exact = torch.tensor(pairs[:, 0], dtype=torch.float64, requires_grad=True)
+    expected, metrics = written_out(loss, zip(targets, exact, exact, strict=True))
+    expected.backward()
+
+    unused = (targets["rl_weight"] * targets["advantage"] == 0) & (targets["ce_weight"] + targets["ref_kl_weight"] == 0)
+    logprobs = torch.tensor(np.where(unused, np.float32(masked), pairs[:, 0]), requires_grad=True)
+    poison(targets, masked)
+    step = StepLoss(build_rl_loss(TrainerConfig(loss=loss).loss), [Sample(np.zeros(1), targets)])
+    token_loss = step.on(targets, tiny.CPU)
+    actual = sum(token_loss(span, logprobs[span]) for span in (slice(0, 1), slice(1, 200), slice(200, len(pairs))))
+    actual.backward()
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert step.metrics() == pytest.approx(metrics, rel=1e-5)
+    assert logprobs.grad.tolist() == pytest.approx(exact.grad.tolist(), rel=2e-5, abs=1e-8)
+
+
+def test_icepop_includes_its_bounds():
+    formula = build_rl_loss(TrainerConfig(loss={"type": "icepop"}).loss)
+    logprobs, sampler_logprobs = torch.tensor([[math.log(0.2), 0], [0, -math.log(5)]])
+    assert formula(logprobs, sampler_logprobs, torch.ones(2))[0].tolist() == pytest.approx([-0.2, -5])
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["whole", "kept-sets"])
+@pytest.mark.parametrize("budget", [20, 4096])
+def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch, loss, budget, kept):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
+    samples, reference = mixed_samples(budget, kept), tiny.stock(model_folder)
+    tokens = [token for sample in samples for token in stock_targets(reference, sample)]
+    expected, metrics = written_out(loss, tokens)
+    expected.backward()
+    sampled = [(t, log_p) for t, log_p, _ in tokens if t["rl_weight"] * t["advantage"] or t["ref_kl_weight"]]
+    ratios = np.exp([log_p.item() - float(target["logprob"]) for target, log_p in sampled])
+    metrics["mismatch_kl/mean"] = (ratios - 1 - np.log(ratios)).mean()
+    metrics["tokens/trained"] = sum(
+        bool(t["rl_weight"] * t["advantage"] or t["ce_weight"] or t["ref_kl_weight"]) for t, *_ in tokens
+    )
+
+    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
+    actual = trainer.backward(samples)
+    assert {key: actual[key] for key in metrics} == pytest.approx(metrics, rel=1e-4)
+    assert math.isfinite(actual["entropy/mean"])
+    for name, parameter in reference.named_parameters():
+        assert tiny.relative_error(trainer.parameters[name].grad, parameter.grad) < 1e-5, name
+
+
+@pytest.mark.parametrize("masked", [math.nan, math.inf, -math.inf])
+def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
+    clean, poisoned = (ForestTrainer(tiny.ours(model_folder), TrainerConfig()) for _ in range(2))
+    samples = mixed_samples(0, kept=True)
+    expected = clean.step(1, samples)
+    for sample in samples:
+        poison(sample.targets, masked)
+    assert expected.updated and poisoned.step(1, samples) == expected
+    assert all(weight.equal(clean.parameters[name]) for name, weight in poisoned.parameters.items())
+
+
+def test_a_nan_in_a_member_skips_the_step(model_folder, loss):
+    samples = random_samples(0, count=2)
+    samples[0].targets["ce_weight" if loss["type"] == "custom" else "logprob"][0] = math.nan
+    result = ForestTrainer(tiny.ours(model_folder), TrainerConfig(loss=loss)).step(1, samples)
+    assert not result.updated and result.metrics["optim/skipped"] == 1
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
+    samples, reference = random_samples(3, temperatures=[1.0]), tiny.stock(tiny_folder(family))
+    ids = torch.zeros(len(samples), max(len(sample.token_ids) for sample in samples), dtype=torch.int64)
+    labels = torch.full_like(ids, -100)
+    for row, sample in enumerate(samples):
+        sample.targets["rl_weight"], sample.targets["ce_weight"] = 0, 1
+        at = sample.targets["index"].tolist()
+        ids[row, : len(sample.token_ids)] = torch.as_tensor(sample.token_ids)
+        labels[row, at] = ids[row, at]
+    output = reference(ids, labels=labels)
+    output.loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), math.inf)
+    entropy = torch.distributions.Categorical(logits=output.logits[:, :-1][labels[:, 1:] >= 0]).entropy().mean()
+
+    trainer = ForestTrainer(tiny.ours(tiny_folder(family)), TrainingOptions(micro_batch_tokens=40), "sft")
+    metrics = trainer.step(1, samples).metrics
+    assert metrics["loss/mean"] == metrics["loss/ce"] == pytest.approx(output.loss.item(), rel=1e-5)
+    assert metrics["optim/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
+    assert metrics["entropy/mean"] == pytest.approx(entropy.item(), rel=1e-5)
+    assert not {"mismatch_kl/mean", "loss/rl", "loss/ref_kl"} & metrics.keys()
+
+
+@pytest.mark.parametrize("budget", [1, 30, 4096])
+def test_scores_come_in_the_order_of_the_samples(model_folder, budget):
+    samples, reference, model = mixed_samples(1, kept=True), tiny.stock(model_folder), tiny.ours(model_folder)
+    samples.insert(3, Sample(np.array([5]), np.zeros(0, TARGET)))
+    samples += [Sample(sample.token_ids, sample.targets) for sample in samples]  # the same nodes, with no kept sets
+    for sample, scores in zip(samples, score_samples(model, samples, budget), strict=True):
+        expected = [log_p.item() for _, log_p, _ in stock_targets(reference, sample)]
+        assert scores.dtype == np.float32 and scores.tolist() == pytest.approx(expected, abs=2e-5)
+    assert score_samples(model, [], budget) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("summed", r"one loss per token, a tensor of shape \[\d+\], not shape \[\]"),
+        ("number", "not a float"),
+        ("detached", "no gradient"),
+        ("raises", r"(?s)mine\.py\", line \d+, in raises.*KeyError: 'missing'"),
+        ("breaks_backward", "(?s)failed.*inplace operation"),
+    ],
+)
+def test_a_faulty_custom_loss_is_the_users_error(model_folder, user_file, name, message):
+    config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
+    with pytest.raises(UserError, match=message) as caught:
+        ForestTrainer(tiny.ours(model_folder), config).step(1, random_samples(0))
+    assert "ramet/train" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "has no 'absent'"), ("squared", "'beta'"), ("constant", "must be a function")]
+)
+def test_a_custom_loss_that_cannot_be_called_is_refused_at_the_start(model_folder, user_file, name, message):
+    config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
+    with pytest.raises(UserError, match=message):
+        ForestTrainer(tiny.ours(model_folder), config)
