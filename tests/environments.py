@@ -110,3 +110,7 @@ def judged(down_file, down_at, seconds):
         return reward
 
     return Environment(numbered(100), rollout)
+
+
+def demonstrated():
+    return Environment([task | {"demonstration": "abba"} for task in numbered(20)], ask)

@@ -41,6 +41,8 @@ class Request:
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     """Every policy version that sampled one of the tokens, oldest first."""
     finish_reason: FinishReason = "length"
+    kept: list[NDArray[np.int32]] | None = None
+    """With top-p or top-k: per token, the ascending ids that it was drawn from, and is normalised over."""
 
 
 @dataclass
@@ -57,10 +61,24 @@ class Turn:
     """One model call of an episode."""
 
     messages: list[Message]
+    tools: list[Any]
     request: Request
     completion: Completion
     reply: Reply
     train: bool
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A successful episode, as the user's functions see it."""
+
+    id: str
+    task: Task
+    reward: float
+    replies: list[Reply]
+    """One per model call."""
+    messages: list[Message]
+    """The conversation of the last call, with its reply."""
 
 
 @dataclass
@@ -83,6 +101,10 @@ class Episode:
     @property
     def sampled_tokens(self) -> int:
         return sum(len(turn.completion.token_ids) for turn in self.turns)
+
+    def transcript(self, task: Task) -> Transcript:
+        messages = [message for turn in self.turns[-1:] for message in (*turn.messages, turn.reply.message)]
+        return Transcript(self.id, task, self.reward or 0.0, [turn.reply for turn in self.turns], messages)
 
     @property
     def cut_off(self) -> bool:
@@ -113,7 +135,11 @@ TARGET = np.dtype(
         ("temperature", np.float32),
         ("logprob", np.float32),  # the sampler's
         ("advantage", np.float32),
+        ("ref_logprob", np.float32),  # a teacher's
+        # Of each part of the loss. A weight of 0 takes the token out of that part's sum and count.
         ("rl_weight", np.float32),
+        ("ce_weight", np.float32),
+        ("ref_kl_weight", np.float32),
     ]
 )
 
@@ -125,6 +151,8 @@ class Sample:
     token_ids: Ints
     targets: NDArray[np.void]
     """One `TARGET` record per trained token."""
+    kept: list[NDArray[np.int32]] | None = None
+    """Per target, as in `Completion`."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +171,11 @@ class Sampler(Protocol):
 
     async def publish(self, version: int) -> None:
         """Sample with the trainer's current weights from now on, and record them as `version`."""
+
+
+class Scorer(Protocol):
+    async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
+        """The log-probability of each sample's targets. Nothing is trained."""
 
 
 class Trainer(Protocol):

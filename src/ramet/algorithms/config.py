@@ -1,7 +1,78 @@
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from ramet.options import Options
+from pydantic import Field, NonNegativeFloat, field_validator
+
+from ramet.options import ImportPath, Location, Options
 
 
-class GRPOConfig(Options):
+class TeacherConfig(Options):
+    name: Location = Field(min_length=1)
+    """A hub id, a folder or a checkpoint, with the policy's vocabulary. It is loaded beside the policy."""
+
+
+class LengthPenaltyConfig(Options):
+    """Each count is taken over the group's largest, and the sum is scaled by the size of the mean reward."""
+
+    num_output_tokens_weight: NonNegativeFloat = 0.25
+    num_input_tokens_weight: NonNegativeFloat = 0.1
+    num_turns_weight: NonNegativeFloat = 0.1
+
+
+class _AlgorithmConfig(Options):
+    compares_siblings: ClassVar[bool] = False
+
+
+class GRPOConfig(_AlgorithmConfig):
+    compares_siblings = True
     type: Literal["grpo"] = "grpo"
+    length_penalty: LengthPenaltyConfig | None = None
+    length_weighted_baseline: bool = False
+    """Weigh each reward in the baseline by its episode's sampled tokens."""
+    loss_aggregation: Literal["token", "prompt"] = "token"
+    """`token`: the mean over all tokens. `prompt`: the mean over groups of each group's token mean."""
+    scale: Literal["none", "std"] = "none"
+    """`std` divides by the group's standard deviation."""
+
+
+class MaxRLConfig(_AlgorithmConfig):
+    compares_siblings = True
+    type: Literal["max_rl"] = "max_rl"
+
+
+class OPDConfig(_AlgorithmConfig):
+    type: Literal["opd"] = "opd"
+    teacher: TeacherConfig
+
+
+class OPSDConfig(_AlgorithmConfig):
+    type: Literal["opsd"] = "opsd"
+    demo_key: str = "demonstration"
+    """The task's field that holds the demonstration."""
+    template: str = "Here is an example of a good answer to the user's request:\n{demonstration}"
+    """Goes before the teacher's system prompt."""
+
+    @field_validator("template")
+    @classmethod
+    def _has_a_place_for_it(cls, template: str) -> str:
+        if "{demonstration}" not in template:
+            raise ValueError("The template must contain {demonstration}.")
+        return template
+
+
+class SFTDistillationConfig(_AlgorithmConfig):
+    type: Literal["sft"] = "sft"
+    teacher: TeacherConfig
+
+
+class CustomAlgorithmConfig(_AlgorithmConfig):
+    type: Literal["custom"] = "custom"
+    import_path: ImportPath
+    """A function of a group's episodes that returns an advantage per episode, reply or token."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Passed to that function."""
+
+
+AlgorithmConfig = Annotated[
+    GRPOConfig | MaxRLConfig | OPDConfig | OPSDConfig | SFTDistillationConfig | CustomAlgorithmConfig,
+    Field(discriminator="type"),
+]

@@ -1,29 +1,86 @@
-"""GRPO: an episode's advantage is its reward minus the mean of its group."""
+"""Algorithms whose baseline is the group's mean reward."""
 
 import math
+from collections.abc import Sequence
+from os.path import commonprefix
+from statistics import fmean, stdev
 
-import numpy as np
+from ramet.algorithms.base import Algorithm, credit
+from ramet.algorithms.config import GRPOConfig, LengthPenaltyConfig
+from ramet.records import Episode, Group, Sample
 
-from ramet.records import TARGET, Group, Sample, Turn
-
-
-def grpo(group: Group) -> list[Sample]:
-    """Sets each successful episode's advantage. Failed ones have left the group."""
-    episodes = group.successful
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    samples = []
-    for episode, reward in zip(episodes, rewards, strict=True):
-        # The mean of differences, which is exactly 0 for equal rewards. A difference of means is not.
-        episode.advantage = math.fsum(reward - other for other in rewards) / len(rewards)
-        samples += [_sample(turn, episode.advantage) for turn in episode.turns if turn.train]
-    return samples
+STD_EPSILON = 1e-4  # TRL's
 
 
-def _sample(turn: Turn, advantage: float) -> Sample:
-    """A turn's tokens under the prefix that they were sampled with. The forest merges the turns of an episode."""
-    prompt, completion = turn.request.prompt_ids, turn.completion
-    targets = np.zeros(len(completion.token_ids), TARGET)
-    targets["index"] = len(prompt) + np.arange(len(targets))
-    targets["temperature"], targets["logprob"] = turn.request.temperature, completion.logprobs
-    targets["advantage"], targets["rl_weight"] = advantage, 1
-    return Sample(np.array(prompt + completion.token_ids, np.int64), targets)
+class GRPO(Algorithm):
+    def __init__(self, config: GRPOConfig) -> None:
+        self._config = config
+
+    async def samples(self, groups: Sequence[Group]) -> list[Sample]:
+        by_group = [credit(episodes, self._advantages(episodes)) for g in groups if (episodes := g.successful)]
+        if self._config.loss_aggregation == "prompt":
+            _weigh_groups_alike(by_group)
+        return [sample for samples in by_group for sample in samples]
+
+    def _advantages(self, episodes: list[Episode]) -> list[float]:
+        config, rewards = self._config, _rewards(episodes)
+        if config.length_penalty:
+            # The mean's size, since a negative mean must not reward length.
+            size, costs = abs(fmean(rewards)), _length_costs(config.length_penalty, episodes)
+            rewards = [reward - size * cost for reward, cost in zip(rewards, costs, strict=True)]
+        lengths = [episode.sampled_tokens for episode in episodes]
+        advantages = centred(rewards, lengths if config.length_weighted_baseline and any(lengths) else None)
+        if config.scale == "std" and len(rewards) > 1:
+            deviation = stdev(rewards) + STD_EPSILON
+            return [advantage / deviation for advantage in advantages]
+        return advantages
+
+
+class MaxRL(Algorithm):
+    async def samples(self, groups: Sequence[Group]) -> list[Sample]:
+        samples = []
+        for episodes in filter(None, (group.successful for group in groups)):
+            mean = fmean(rewards := _rewards(episodes))
+            samples += credit(episodes, [gap / mean if mean > 0 else 0.0 for gap in centred(rewards)])
+        return samples
+
+
+def centred(rewards: Sequence[float], weights: Sequence[int] | None = None) -> list[float]:
+    """Each reward minus the mean. As a mean of differences it is exactly 0 for equal rewards."""
+    weights = weights or [1] * len(rewards)
+    return [
+        math.fsum(weight * (reward - other) for other, weight in zip(rewards, weights, strict=True)) / sum(weights)
+        for reward in rewards
+    ]
+
+
+def _rewards(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.reward or 0.0 for episode in episodes]
+
+
+def _length_costs(config: LengthPenaltyConfig, episodes: Sequence[Episode]) -> list[float]:
+    terms = [
+        (config.num_output_tokens_weight, [episode.sampled_tokens for episode in episodes]),
+        (config.num_input_tokens_weight, [_input_tokens(episode) for episode in episodes]),
+        (config.num_turns_weight, [len(episode.turns) for episode in episodes]),
+    ]
+    return [sum(weight * counts[n] / max(1, *counts) for weight, counts in terms) for n in range(len(episodes))]
+
+
+def _input_tokens(episode: Episode) -> int:
+    """What each prompt adds to the turn before it."""
+    count, before = 0, list[int]()
+    for turn in episode.turns:
+        prompt = turn.request.prompt_ids
+        count += len(prompt) - len(commonprefix([before, prompt]))  # type: ignore[type-var]
+        before = prompt + turn.completion.token_ids
+    return count
+
+
+def _weigh_groups_alike(by_group: list[list[Sample]]) -> None:
+    """The trainer divides by the count of tokens with an advantage. This makes that a mean of the groups' means."""
+    counts = [sum(int((sample.targets["advantage"] != 0).sum()) for sample in samples) for samples in by_group]
+    mean_count = fmean([count for count in counts if count] or [0])
+    for samples, count in zip(by_group, counts, strict=True):
+        for sample in samples:
+            sample.targets["rl_weight"] *= mean_count / max(count, 1)

@@ -1,13 +1,16 @@
 """The `ramet` command."""
 
+import importlib
 import sys
 from typing import NoReturn
 
 from ramet.errors import RunError, UserError
-from ramet.launch.commands import COMMANDS, command_named, launch
+from ramet.launch.commands import COMMANDS, launch
 from ramet.launch.loader import describe, load_arguments
 from ramet.monitor.console import plain
 
+TOOLS = {"export": "write a checkpoint as a plain model or a LoRA adapter"}
+"""Commands that take no config. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
     "--dry-run": "check the config, offline, and run nothing",
     "--resume": "go on from the run's latest checkpoint",
@@ -30,10 +33,16 @@ def main() -> NoReturn:
 def _dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: ramet COMMAND ...\n")
-        print(*(f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
+        summaries = {name: command.summary for name, command in COMMANDS.items()} | TOOLS
+        print(*(f"  {name:<10}{summary}" for name, summary in summaries.items()), sep="\n")
         return
     name, *rest = arguments
-    schema = command_named(name).schema
+    if name in TOOLS:
+        importlib.import_module(f"ramet.launch.{name}").main(rest)
+        return
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}. The commands are: {', '.join([*COMMANDS, *TOOLS])}.")
+    schema = COMMANDS[name].schema
     if {"-h", "--help"} & set(rest):
         print(f"usage: ramet {name} @ FILE... [--dotted.key VALUE]... [{'] ['.join(SWITCHES)}]\n")
         print(*(f"  {switch:<12}{meaning}" for switch, meaning in SWITCHES.items()), "", describe(schema), sep="\n")

@@ -11,7 +11,7 @@ from typing import Any
 
 from ramet.durable import remove_folder, write_json
 from ramet.errors import RunError, UserError
-from ramet.launch.config import CommandConfig, RLConfig
+from ramet.launch.config import CommandConfig, RLConfig, SFTConfig
 from ramet.launch.loader import fixed_changes, load_dict
 from ramet.launch.stopping import Stop, Stopped, run_to_completion
 from ramet.monitor import run_directory
@@ -35,17 +35,14 @@ class Command:
 
 COMMANDS = {
     "rl": Command("train by reinforcement learning", RLConfig, "ramet.launch.rl"),
+    "sft": Command("train on example conversations or text", SFTConfig, "ramet.launch.sft"),
 }
 
 
-def command_named(name: str) -> Command:
-    if name not in COMMANDS:
-        raise UserError(f"There is no command {name!r}. The commands are: {', '.join(COMMANDS)}.")
-    return COMMANDS[name]
-
-
 def run_dict(name: str, data: Mapping[str, Any], *, resume: bool, clean: bool) -> Path:
-    return launch(name, load_dict(command_named(name).schema, data), resume=resume, clean=clean, dry_run=False)
+    if name not in COMMANDS:
+        raise UserError(f"ramet.run takes one of {', '.join(map(repr, COMMANDS))}, not {name!r}.")
+    return launch(name, load_dict(COMMANDS[name].schema, data), resume=resume, clean=clean, dry_run=False)
 
 
 def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_run: bool) -> Path:

@@ -1,16 +1,20 @@
 """The root config of each command."""
 
+from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ramet.model.config import ExportConfig, ModelConfig
+from ramet.chat.config import RendererConfig
+from ramet.data.config import DataConfig
+from ramet.model.config import ExportConfig, ModelConfig, TrainerModelConfig
 from ramet.monitor.config import CheckpointConfig, RunConfig
 from ramet.options import Marker, Options
 from ramet.orchestrate.config import OrchestratorConfig
+from ramet.orchestrate.source_config import OnlineEvalConfig
 from ramet.sample.config import InferenceConfig
-from ramet.train.config import TrainerConfig
+from ramet.train.config import TrainerConfig, TrainingOptions
 
 
 class CommandConfig(Options):
@@ -22,10 +26,23 @@ class CommandConfig(Options):
     seed: Annotated[NonNegativeInt, Marker.FIXED] = 0
     """Keys all randomness."""
     model: ModelConfig
+    renderer: Annotated[RendererConfig, Marker.FIXED] = Field(default_factory=RendererConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """The longest sequence, in tokens."""
+
+    @model_validator(mode="after")
+    def _the_cache_holds_an_episode(self) -> Self:
+        if (cache := self.inference.kv_cache_tokens) != "auto" and cache < self.context:
+            raise ValueError(f"inference.kv_cache_tokens ({cache}) must hold one episode of seq_len ({self.context}).")
+        return self
 
 
 class TrainingConfig(CommandConfig):
+    objective: ClassVar[Literal["rl", "sft"]]
     max_steps: PositiveInt | None = None
     """The run ends at this step, or after `epochs`."""
     epochs: PositiveInt | None = None
@@ -37,8 +54,17 @@ class TrainingConfig(CommandConfig):
     def epoch_limit(self) -> int | None:
         return self.epochs or (None if self.max_steps else 1)
 
+    @property
+    @abstractmethod
+    def training(self) -> TrainingOptions: ...
+
+    @property
+    @abstractmethod
+    def training_model(self) -> TrainerModelConfig: ...
+
 
 class RLConfig(TrainingConfig):
+    objective = "rl"
     seq_len: int = Field(2048, ge=2)
     """The longest context of an episode, in tokens."""
     deterministic: bool = False
@@ -46,10 +72,62 @@ class RLConfig(TrainingConfig):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     orchestrator: OrchestratorConfig
 
+    @property
+    def context(self) -> int:
+        return self.seq_len
+
+    @property
+    def training(self) -> TrainingOptions:
+        return self.trainer
+
+    @property
+    def training_model(self) -> TrainerModelConfig:
+        return self.trainer.model
+
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _lockstep_is_synchronous(self) -> Self:
         if self.deterministic and self.orchestrator.max_off_policy_steps:
             raise ValueError("deterministic = true needs orchestrator.max_off_policy_steps = 0.")
-        if (cache := self.inference.kv_cache_tokens) != "auto" and cache < self.seq_len:
-            raise ValueError(f"inference.kv_cache_tokens ({cache}) must hold one episode of seq_len ({self.seq_len}).")
         return self
+
+
+class SFTModelConfig(TrainerModelConfig, ModelConfig):
+    pass
+
+
+class ValidationConfig(Options):
+    interval: PositiveInt = 100
+    """Steps between validations. There is also one before the first step, and one after the last."""
+    data: DataConfig
+    """Takes `columns`, `loss_mask`, `seq_len` and `batch_size` from `[data]`, and with `splits` set, `name` too."""
+
+
+class SFTConfig(TrainingOptions, TrainingConfig):
+    objective = "sft"
+    model: SFTModelConfig
+    data: DataConfig
+    val: ValidationConfig | None = None
+    eval: OnlineEvalConfig | None = None
+
+    @property
+    def context(self) -> int:
+        return self.data.seq_len
+
+    @property
+    def training(self) -> TrainingOptions:
+        return self
+
+    @property
+    def training_model(self) -> TrainerModelConfig:
+        return self.model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _validation_reads_as_training_does(cls, config: Any) -> Any:
+        if not isinstance(config, dict) or not isinstance(own := (config.get("val") or {}).get("data"), dict):
+            return config
+        shared = {"columns", "loss_mask", "seq_len", "batch_size"}
+        if "splits" in own and "name" not in own:
+            shared |= {"name", "revision", "subsets"}
+        defaults = {key: value for key, value in (config.get("data") or {}).items() if key in shared}
+        return config | {"val": config["val"] | {"data": defaults | own}}

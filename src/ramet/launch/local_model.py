@@ -1,71 +1,113 @@
-"""The trainer and the sampler on one device, where they share one set of weights and take turns."""
+"""Models on this process's device. The trainer and the sampler share one set of weights there, and take turns."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from ramet.chat.renderer import Renderer
-from ramet.launch.config import TrainingConfig
+from ramet.chat.config import RendererConfig
+from ramet.chat.renderer import build_renderer
+from ramet.launch.config import CommandConfig, TrainingConfig
 from ramet.model import export, files, load
+from ramet.model.adapter import base_folder
+from ramet.model.config import TrainerModelConfig
 from ramet.model.device import Device
 from ramet.records import Sample, StepResult
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
-from ramet.train.config import TrainerConfig
+from ramet.train.forward import score_samples, token_budget
 from ramet.train.trainer import ForestTrainer
 
 
 class LocalModel:
-    """The `Trainer` of a run. Its `sampler` is paused from the start of a step until the result is published."""
+    """Samples and scores. Build it on the device's thread."""
 
     def __init__(
-        self, device: Device, config: TrainingConfig, trainer: TrainerConfig, seq_len: int, checkpoint: Path | None
+        self,
+        device: Device,
+        config: CommandConfig,
+        name: str,
+        renderer: RendererConfig,
+        training: TrainerModelConfig | None = None,
+        origin: Path | None = None,
     ) -> None:
+        self.device, self._origin = device, origin or files.fetch(name)
+        description = load.load_config(name, self._origin, config.context)
+        tokenizer, stop_ids = load.load_tokenizer(name, self._origin), load.load_stop_ids(self._origin, description)
+        self.renderer = build_renderer(renderer, tokenizer, stop_ids)
+        self._model = load.load_model(name, self._origin, description, device.torch, training, config.seed)
+        if training is None:
+            self._model.requires_grad_(False)
+        setting = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
+        self._budget = token_budget(setting, device.torch)
+        engine = Engine(self._model, config.inference, config.context, self.renderer.decode)
+        self.sampler = EmbeddedSampler(engine, device)
+
+    async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
+        return await self.device.run(score_samples, self._model, samples, self._budget)
+
+
+class TrainedModel(LocalModel):
+    """The `Trainer` of a run. Its sampler is paused from the start of a step until the result is published."""
+
+    def __init__(self, device: Device, config: TrainingConfig, checkpoint: Path | None) -> None:
         torch.manual_seed(config.seed)
-        self._device, self._config, name = device, config, config.model.name
-        self._origin = files.fetch(name)
-        description = load.load_config(name, self._origin, seq_len)
-        self.renderer = Renderer(load.load_tokenizer(name, self._origin), load.load_stop_ids(self._origin, description))
-        self._model = load.load_model(name, self._origin, description, device.torch)
-        self._trainer = ForestTrainer(self._model, trainer)
+        base = base_folder(checkpoint) if checkpoint else None  # an adapter must go back on the very same weights
+        super().__init__(device, config, config.model.name, config.renderer, config.training_model, base)
+        self._export_dtype = config.export.dtype
+        self._trainer = ForestTrainer(self._model, config.training, config.objective)
         if checkpoint:
             self._trainer.load(checkpoint)
-        self.sampler = EmbeddedSampler(Engine(self._model, config.inference, seq_len, self.renderer.decode), device)
+
+    def plan(self, total_steps: int | None) -> None:
+        self._trainer.total_steps = total_steps
 
     async def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
         await self.sampler.pause()
-        result = await self._device.run(self._trainer.step, step, samples)
+        result = await self.device.run(self._trainer.step, step, samples)
         if not result.updated:
             await self.sampler.resume()
         return result
 
     async def save(self, folder: Path) -> None:
-        await self._device.run(self._trainer.save, folder)
-        await self._device.run(
-            export.describe, self._model, self.renderer.tokenizer, self._origin, folder / files.DESCRIPTION
-        )
+        await self.device.run(self._trainer.save, folder)
+        arguments = self._model, self.renderer.tokenizer, self._origin, folder / files.DESCRIPTION
+        await self.device.run(export.describe, *arguments, stop_ids=self.renderer.stop_ids)
 
     async def export(self, folder: Path) -> None:
-        dtype = self._config.export.dtype
-        await self._device.run(export.export, self._model, self.renderer.tokenizer, self._origin, folder, dtype)
+        arguments = self._model, self.renderer.tokenizer, self._origin, folder, self._export_dtype
+        await self.device.run(export.export, *arguments, stop_ids=self.renderer.stop_ids)
 
 
 @asynccontextmanager
-async def local_model(
-    config: TrainingConfig, trainer: TrainerConfig, seq_len: int, checkpoint: Path | None
-) -> AsyncIterator[LocalModel]:
-    """With its sampler serving. If that fails, so does the block."""
+async def local_model(config: TrainingConfig, checkpoint: Path | None) -> AsyncIterator[TrainedModel]:
     device = Device()
     try:
-        model = await device.run(LocalModel, device, config, trainer, seq_len, checkpoint)
+        model = await device.run(TrainedModel, device, config, checkpoint)
+        async with _serving(model):
+            yield model
+    finally:
+        device.close()
+
+
+@asynccontextmanager
+async def frozen_model(device: Device, config: CommandConfig, name: str) -> AsyncIterator[LocalModel]:
+    model = await device.run(LocalModel, device, config, name, RendererConfig())
+    async with _serving(model):
+        yield model
+
+
+@asynccontextmanager
+async def _serving(model: LocalModel) -> AsyncIterator[None]:
+    """If the sampler fails, so does the block."""
+    try:
         async with asyncio.TaskGroup() as group:
             serving = group.create_task(model.sampler.serve())
-            yield model
+            yield
             serving.cancel()
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    finally:
-        device.close()

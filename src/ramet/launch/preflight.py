@@ -13,7 +13,7 @@ def check_model(name: str, seq_len: int, offline: bool) -> list[str]:
     """Returns the checks that it skipped."""
     if offline:
         exists = [] if files.local_folder(name) else [f"that the hub has {name}"]
-        return [*exists, "that the model's layers and chat template are supported, and that prompts fit seq_len"]
+        return [*exists, f"that the layers and chat template of {name} are supported, and that seq_len is enough"]
     folder = files.fetch(name)
     from ramet.model import load  # brings in torch, which a dry run does without
 

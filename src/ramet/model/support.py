@@ -8,6 +8,7 @@ import torch
 from ramet.errors import UserError
 from ramet.model.forest_attention import ForestLayout
 from ramet.model.language_model import LanguageModel
+from ramet.model.norms import swap_norms
 
 SUPPORTED_LAYER_KINDS = {"full_attention", "sliding_attention"}
 
@@ -42,6 +43,7 @@ def adopt(name: str, stock: Any) -> LanguageModel:
     last_path = [*range(4), *range(8, 12)]
     expected = stock.eval()(input_ids=tokens[None, last_path], use_cache=False).logits[0].float().log_softmax(-1)
     try:
+        swap_norms(stock)
         model = LanguageModel(stock)
         layout = ForestLayout(ends, positions, model.device)
         logits = model(tokens, tokens.new_tensor(positions), layout, lambda head, hidden: head.logits(hidden))

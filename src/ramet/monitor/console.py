@@ -70,6 +70,12 @@ class ConsoleView(logging.Handler):
         for name, score in _scores(metrics).items():
             self.say(f"step {step:>4}  {name} {score:.3f}", "cyan")
 
+    def row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
+        self.say(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
+        shown = [(text if len(text) < 600 else f"{text[:300]} … {text[-300:]}", trained) for text, trained in pieces]
+        marked = (plain(f"⟦{text}⟧", "green") if trained else plain(text, "dim") for text, trained in shown)
+        self.say(Text.assemble(*marked, "\n"))
+
     def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
         """The first and last scores, some of the latest replies, and where the model is."""
         self._progress.stop()
@@ -93,4 +99,4 @@ class ConsoleView(logging.Handler):
 
 
 def _scores(metrics: Metrics) -> Metrics:
-    return {key: value for key, value in metrics.items() if re.fullmatch(r"eval/[^/]+/reward", key)}
+    return {key: value for key, value in metrics.items() if re.fullmatch(r"eval/[^/]+/reward|val/loss", key)}

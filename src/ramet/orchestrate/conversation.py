@@ -54,12 +54,14 @@ class Conversation:
             seed=keyed_seed(self._episode.seed, number),
             stop_ids=self._renderer.stop_ids,
             stop=call.stop,
+            top_p=self._sampling.top_p,
+            top_k=self._sampling.top_k,
         )
         completion = await self._sample(request) if room > 0 else Completion()
         if completion.finish_reason == "length" and room < cap:
             completion.finish_reason = "context"
         reply = self._reply(request, completion)
-        self._episode.turns.append(Turn(call.messages, request, completion, reply, call.train and room > 0))
+        self._episode.turns.append(Turn(call.messages, call.tools, request, completion, reply, call.train and room > 0))
         return reply
 
     def _reply(self, request: Request, completion: Completion) -> Reply:

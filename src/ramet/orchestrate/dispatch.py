@@ -13,12 +13,12 @@ from itertools import count
 from ramet.orchestrate.source import Source
 from ramet.records import Completion, Request, Sampler
 
-_Held = tuple[str, Request, asyncio.Future[Completion]]
+_Held = tuple[str, Request, asyncio.Future[Completion], Sampler]
 
 
 class Dispatcher:
-    def __init__(self, sampler: Sampler, max_inflight: int, lockstep: bool) -> None:
-        self._sampler, self._max_inflight, self._lockstep = sampler, max_inflight, lockstep
+    def __init__(self, max_inflight: int, lockstep: bool) -> None:
+        self._max_inflight, self._lockstep = max_inflight, lockstep
         self._queues: dict[Source, deque[tuple[int, asyncio.Future[None]]]] = defaultdict(deque)
         self._tickets = count()
         self._live: Counter[Source] = Counter()
@@ -40,11 +40,11 @@ class Dispatcher:
                 self._live[source] -= 1
             self._pump_soon()
 
-    async def sample(self, episode_id: str, request: Request) -> Completion:
+    async def sample(self, episode_id: str, sampler: Sampler, request: Request) -> Completion:
         if not self._lockstep:
-            return await self._sampler.sample(request)
+            return await sampler.sample(request)
         completion = asyncio.get_running_loop().create_future()
-        self._held.append((episode_id, request, completion))
+        self._held.append((episode_id, request, completion, sampler))
         self._pump_soon()
         return await completion
 
@@ -80,8 +80,10 @@ class Dispatcher:
         return self._live.total() > before
 
     async def _run_round(self, held: list[_Held]) -> None:
-        sampling = (self._sampler.sample(request) for _, request, _ in held)
-        for (*_, future), result in zip(held, await asyncio.gather(*sampling, return_exceptions=True), strict=True):
+        sampling = (sampler.sample(request) for _, request, _, sampler in held)
+        for (_, _, future, _), result in zip(
+            held, await asyncio.gather(*sampling, return_exceptions=True), strict=True
+        ):
             if not future.cancelled():
                 future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
         self._round = None

@@ -1,6 +1,7 @@
 """Evaluation during training. The caller holds back the next update, so all of it is on one policy version."""
 
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ramet.monitor.monitor import Monitor
@@ -19,12 +20,23 @@ def eval_sources(config: EvalSources | None, seed: int, log_stem: Path) -> list[
 class Evaluator:
     name = "eval"
 
-    def __init__(self, sources: list[Source], interval: int, player: Player, monitor: Monitor) -> None:
+    def __init__(
+        self,
+        sources: list[Source],
+        interval: int,
+        player: Player,
+        monitor: Monitor,
+        publish: Callable[[int], Awaitable[None]] | None = None,
+    ) -> None:
+        """`publish` brings the sampler up to a step, where training does not."""
+        self._publish = publish
         self._sources, self.interval, self._player, self._monitor = sources, interval, player, monitor
 
     async def measure(self, step: int) -> None:
         started = time.monotonic()
         self._monitor.doing("evaluating")
+        if self._publish:
+            await self._publish(step)
         draws = []
         for source in self._sources:
             source.rewind()

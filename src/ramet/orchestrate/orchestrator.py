@@ -10,7 +10,7 @@ import math
 import time
 from typing import Any
 
-from ramet.algorithms.grpo import grpo
+from ramet.algorithms.base import Algorithm
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.backlog import Backlog, Entry
 from ramet.orchestrate.config import OrchestratorConfig
@@ -32,13 +32,14 @@ class Orchestrator:
         config: OrchestratorConfig,
         max_steps: int | None,
         mixture: Mixture,
+        algorithm: Algorithm,
         player: Player,
         sampler: Sampler,
         trainer: Trainer,
         monitor: Monitor,
     ) -> None:
         self._config, self._max_steps, self._mixture, self._player = config, max_steps, mixture, player
-        self._sampler, self._trainer, self._monitor = sampler, trainer, monitor
+        self._algorithm, self._sampler, self._trainer, self._monitor = algorithm, sampler, trainer, monitor
         self._backlog = Backlog(config.batch_size, config.max_off_policy_steps)
         self._batch: list[Entry] = []
         self._waited = self._sampler_idle = 0.0
@@ -67,7 +68,7 @@ class Orchestrator:
     async def train(self, step: int) -> tuple[Metrics, list[Group]]:
         started, idle_before = time.monotonic(), self._sampler.idle_seconds
         groups = [entry.group for entry in self._batch]
-        samples = [sample for group in groups for sample in grpo(group)]
+        samples = await self._algorithm.samples(groups)
         metrics = train_metrics(groups, self.version)
         result = await self._trainer.step(step, samples)
         if result.updated:

@@ -1,6 +1,7 @@
 """Playing a task: from a draw to a finished group."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from ramet.chat.renderer import Renderer
@@ -11,12 +12,14 @@ from ramet.orchestrate.conversation import Conversation, keyed_seed
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.health import SourceHealth
 from ramet.orchestrate.source import Draw, Source
-from ramet.records import Episode, Group
+from ramet.records import Episode, Group, Sampler
 
 
 class Player:
-    def __init__(self, dispatcher: Dispatcher, renderer: Renderer, seq_len: int) -> None:
-        self._dispatcher, self._renderer, self._seq_len = dispatcher, renderer, seq_len
+    def __init__(
+        self, dispatcher: Dispatcher, renderer: Renderer, seq_len: int, samplers: Mapping[Source, Sampler]
+    ) -> None:
+        self._dispatcher, self._renderer, self._seq_len, self._samplers = dispatcher, renderer, seq_len, samplers
         self._health: dict[Source, SourceHealth] = {}
 
     def health(self, source: Source) -> SourceHealth:
@@ -44,7 +47,7 @@ class Player:
 
     async def _episode(self, source: Source, episode_id: str, sibling: int, draw: Draw) -> Episode:
         episode = Episode(episode_id, keyed_seed(source.seed, source.name, draw.index, draw.epoch, sibling))
-        sample = partial(self._dispatcher.sample, episode_id)
+        sample = partial(self._dispatcher.sample, episode_id, self._samplers[source])
 
         def begin() -> Answerer:
             return Conversation(episode, self._renderer, source.config.sampling, self._seq_len, sample).chat

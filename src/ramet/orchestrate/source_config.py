@@ -22,6 +22,10 @@ from ramet.options import Marker, Options
 class SamplingConfig(Options):
     temperature: NonNegativeFloat = 1.0
     """0 is greedy, for evaluation only."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability. The trainer uses the same set."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens. The trainer uses the same set."""
     max_completion_tokens: PositiveInt | None = None
     """The longest reply. Unset, a reply may fill `seq_len`."""
 
@@ -57,8 +61,8 @@ class TrainSourceConfig(SourceConfig):
 
     @model_validator(mode="after")
     def _samples_at_random(self) -> Self:
-        if self.sampling.temperature == 0:
-            raise ValueError("Training needs a temperature above 0: greedy replies are all alike, and teach nothing.")
+        if self.sampling.temperature == 0 or self.sampling.top_k == 1:
+            raise ValueError("Training needs a temperature above 0 and a top_k above 1: greedy replies are all alike.")
         return self
 
 

@@ -26,10 +26,11 @@ def train_metrics(groups: Sequence[Group], version: int) -> Metrics:
         "episodes/cut_off": fmean(episode.cut_off for episode in successful),
         "episodes/tokens": fmean(episode.sampled_tokens for episode in successful),
         "episodes/turns": fmean(len(episode.turns) for episode in successful),
-        "groups/no_signal": fmean(not any(episode.advantage for episode in group.episodes) for group in groups),
         "staleness/mean": fmean(staleness),
         "staleness/max": max(staleness),
     }
+    if any(episode.advantage is not None for episode in successful):
+        metrics["groups/no_signal"] = fmean(not any(e.advantage for e in group.episodes) for group in groups)
     for name in sorted({group.source for group in groups if group.successful}):
         metrics[f"train/{name}/reward"] = _mean_reward([group for group in groups if group.source == name])
     return metrics

@@ -27,7 +27,8 @@ class Engine:
         step_tokens = 1024 if model.device.type == "cpu" else 8192
         self.scheduler = Scheduler(PrefixCache(capacity), step_tokens, MAX_RUNNING)
         self._runner = Runner(model, capacity)
-        self.version = 0
+        self.version: int | None = None
+        """None for a frozen model, which is never published."""
         self.computed_tokens = 0
 
     @property
@@ -70,7 +71,7 @@ class Engine:
         if drawn.kept is not None:
             completion.kept = completion.kept or []
             completion.kept.append(drawn.kept)
-        if self.version not in completion.versions:
+        if self.version is not None and self.version not in completion.versions:
             completion.versions.append(self.version)
         if drawn.token in request.stop_ids or self._wrote_stop_string(job):
             completion.finish_reason = "stop"

@@ -160,7 +160,7 @@ class TrainingOptions(Options):
     """What RL has under `[trainer]`, and SFT at its top."""
 
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Forest tokens per forward pass. It sets memory, never the result. `auto`: 1280 on a CPU, else 8192."""
+    """Forest tokens per forward pass. It sets memory, never the result. `auto`: up to 1280 on a CPU, else 8192."""
     optim: OptimizerConfig = Field(default_factory=AdamWConfig, discriminator="type")
     scheduler: SchedulerConfig = Field(default_factory=ConstantSchedulerConfig, discriminator="type")
 

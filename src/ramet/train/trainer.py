@@ -15,7 +15,7 @@ from ramet.model.language_model import LanguageModel
 from ramet.model.load import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
 from ramet.train.config import IPOConfig, Objective, TrainerConfig, TrainingOptions
-from ramet.train.forest import pack
+from ramet.train.forest import Forest, pack
 from ramet.train.forward import score_forest, token_budget
 from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import build_rl_loss
@@ -60,7 +60,7 @@ class ForestTrainer:
         """Add the gradient of the samples' loss to the parameters."""
         loss = StepLoss(self._rl_loss, samples)
         computed, entropies, log_ratios = 0, [], []
-        for forest in pack(loss.samples, self._budget):
+        for forest in self._forests(loss.samples):
             scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device))
             scores.loss.backward()
             computed += len(forest.tokens)
@@ -90,6 +90,13 @@ class ForestTrainer:
                 parameter = self.parameters[name]
                 self.optimizer.state[parameter][slot] = torch.empty(shape, dtype=dtype, device=parameter.device)
         tensor_store.load_into(checkpoint, checkpoint_weights(self.model) | self._optimizer_tensors())
+
+    def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
+        forests = pack(samples, self._budget)
+        if len(forests) > 1 and self.config.micro_batch_tokens == "auto":
+            # Every forest but the first shares the memory with the gradient.
+            return pack(samples, int(0.7 * self._budget))
+        return forests
 
     def _optimizer_tensors(self) -> dict[str, Tensor]:
         return {

@@ -1,0 +1,27 @@
+from collections.abc import Mapping
+
+from ramet.algorithms import config as configs
+from ramet.algorithms.base import Algorithm
+from ramet.algorithms.custom import CustomAlgorithm
+from ramet.algorithms.distillation import Imitation, OnPolicyDistillation, SelfDistillation
+from ramet.algorithms.grpo import GRPO, MaxRL
+from ramet.chat.renderer import Renderer
+from ramet.records import Scorer
+
+
+def build_algorithm(
+    config: configs.AlgorithmConfig, policy: Scorer, renderer: Renderer, teachers: Mapping[str, Scorer]
+) -> Algorithm:
+    match config:
+        case configs.GRPOConfig():
+            return GRPO(config)
+        case configs.MaxRLConfig():
+            return MaxRL()
+        case configs.OPDConfig():
+            return OnPolicyDistillation(teachers[config.teacher.name])
+        case configs.OPSDConfig():
+            return SelfDistillation(config, policy, renderer)
+        case configs.SFTDistillationConfig():
+            return Imitation()
+        case configs.CustomAlgorithmConfig():
+            return CustomAlgorithm(config)

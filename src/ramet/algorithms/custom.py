@@ -1,0 +1,55 @@
+"""Advantages from the user's function."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ramet.algorithms.base import Algorithm, turn_sample
+from ramet.algorithms.config import CustomAlgorithmConfig
+from ramet.errors import UserError
+from ramet.records import Episode, Group, Sample
+from ramet.user_code import import_object, user_traceback
+
+
+class CustomAlgorithm(Algorithm):
+    def __init__(self, config: CustomAlgorithmConfig) -> None:
+        self._config, self._function = config, import_object(config.import_path)
+
+    async def samples(self, groups: Sequence[Group]) -> list[Sample]:
+        samples = []
+        for group in groups:
+            if episodes := group.successful:
+                advantages = self._each(await self._call(group), len(episodes), "episodes", spread=False)
+                for episode, advantage in zip(episodes, advantages, strict=True):
+                    samples += self._credit(episode, advantage)
+        return samples
+
+    async def _call(self, group: Group) -> Any:
+        try:
+            returned = self._function([e.transcript(group.task) for e in group.successful], **self._config.kwargs)
+            return await returned if inspect.isawaitable(returned) else returned
+        except Exception as error:
+            raise UserError(f"The algorithm {self._config.import_path} failed:\n{user_traceback(error)}") from None
+
+    def _credit(self, episode: Episode, advantage: Any) -> list[Sample]:
+        samples = []
+        for turn, of_turn in zip(episode.turns, self._each(advantage, len(episode.turns), "replies"), strict=True):
+            of_tokens = self._each(of_turn, len(turn.completion.token_ids), "tokens")
+            if not all(hasattr(value, "__float__") and np.isfinite(float(value)) for value in of_tokens):
+                raise UserError(f"{self._config.import_path} returned {of_turn!r:.80}. Advantages are finite numbers.")
+            if turn.train:
+                samples.append(turn_sample(turn, advantage=of_tokens, rl_weight=1))
+        if samples:
+            episode.advantage = float(np.concatenate([sample.targets["advantage"] for sample in samples]).mean())
+        return samples
+
+    def _each(self, value: Any, count: int, things: str, spread: bool = True) -> list[Any]:
+        """One value for each of `count` things. With `spread`, a single one stands for all."""
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(value, list | tuple) and spread:
+            return [value] * count
+        if not isinstance(value, list | tuple) or len(value) != count:
+            raise UserError(f"{self._config.import_path} returned {value!r:.80} for {count} {things}.")
+        return list(value)

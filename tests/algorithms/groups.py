@@ -1,0 +1,20 @@
+from ramet.records import Completion, Episode, Group, Reply, Request, Turn
+
+
+def turn(prompt, tokens, train=True):
+    completion = Completion(list(tokens), [-1.0] * len(tokens), [0], "stop")
+    reply = Reply("text", {"role": "assistant", "content": "text"}, "stop", prompt, list(tokens), completion.logprobs)
+    return Turn([{"role": "user", "content": "hello"}], [], Request(prompt, 99), completion, reply, train)
+
+
+def episode(reward, *reply_lengths, feedback=2):
+    """After a prompt of 3 tokens, with `feedback` more between replies. A reward of None is a failure."""
+    turns, history = [], [7, 7, 7]
+    for length in reply_lengths or (1,):
+        turns.append(turn(history, [8] * length))
+        history = history + [8] * length + [9] * feedback
+    return Episode("id", 0, turns, outcome="error" if reward is None else "ok", reward=reward)
+
+
+def group(*episodes, task=None):
+    return Group("group", "train", "source", task or {}, 0, "", 0, list(episodes))
