@@ -13,7 +13,7 @@ TOOLS = {"export": "write a checkpoint as a plain model or a LoRA adapter"}
 """Commands that take no config. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
     "--dry-run": "check the config, offline, and run nothing",
-    "--resume": "go on from the run's latest checkpoint",
+    "--resume": "go on from the run's latest checkpoint, or with the episodes that an eval still owes",
     "--clean": "delete the run directory first",
 }
 
@@ -39,6 +39,9 @@ def _dispatch(arguments: list[str]) -> None:
     name, *rest = arguments
     if name in TOOLS:
         importlib.import_module(f"ramet.launch.{name}").main(rest)
+        return
+    if arguments[:2] == ["eval", "compare"]:
+        importlib.import_module("ramet.launch.compare").main(rest[1:])
         return
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. The commands are: {', '.join([*COMMANDS, *TOOLS])}.")

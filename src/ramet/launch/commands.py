@@ -12,6 +12,7 @@ from typing import Any
 from ramet.durable import remove_folder, write_json
 from ramet.errors import RunError, UserError
 from ramet.launch.config import CommandConfig, RLConfig, SFTConfig
+from ramet.launch.eval_config import EvalConfig
 from ramet.launch.loader import fixed_changes, load_dict
 from ramet.launch.stopping import Stop, Stopped, run_to_completion
 from ramet.monitor import run_directory
@@ -36,6 +37,7 @@ class Command:
 COMMANDS = {
     "rl": Command("train by reinforcement learning", RLConfig, "ramet.launch.rl"),
     "sft": Command("train on example conversations or text", SFTConfig, "ramet.launch.sft"),
+    "eval": Command("measure a model; `eval compare A B` compares runs", EvalConfig, "ramet.launch.eval"),
 }
 
 
@@ -69,7 +71,8 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
             _supervise(command, config, Monitor(run))
         except UserError as error:
             # Nothing ran, so the mended config need not ask for --clean. Unless the message points to a log in there.
-            if not existed and not (folder / "metrics.jsonl").stat().st_size and str(folder) not in str(error):
+            recorded = any(file.stat().st_size for file in folder.glob("*.jsonl"))
+            if not existed and not recorded and str(folder) not in str(error):
                 remove_folder(folder)
             raise
     return folder

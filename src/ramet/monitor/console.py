@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from ramet.monitor.tables import with_interval
 from ramet.records import Group, Metrics
 
 STEP_COLUMNS = {
@@ -68,7 +69,7 @@ class ConsoleView(logging.Handler):
         if columns := [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]:
             self.say("  ".join([f"step {step:>4}", *columns]))
         for name, score in _scores(metrics).items():
-            self.say(f"step {step:>4}  {name} {score:.3f}", "cyan")
+            self.say(f"step {step:>4}  {name} {score}", "cyan")
 
     def row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
         self.say(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
@@ -79,24 +80,30 @@ class ConsoleView(logging.Handler):
     def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
         """The first and last scores, some of the latest replies, and where the model is."""
         self._progress.stop()
-        before: Metrics = {}
-        after: Metrics = {}
+        before: dict[str, str] = {}
+        after: dict[str, str] = {}
         for metrics in history:
             before, after = _scores(metrics) | before, after | _scores(metrics)
         if after:
             scores = Table("", "before", "after", box=None, padding=(0, 2, 0, 0))
             for name in after:
-                scores.add_row(name, f"{before[name]:.3f}", f"{after[name]:.3f}")
+                scores.add_row(name, plain(before[name]), plain(after[name]))
             self._console.print("", scores)
-        if episodes := [e for group in groups for e in group.successful[:1] if e.turns][:SAMPLE_REPLIES]:
+        if episodes := [e for group in groups for e in group.successful[:1] if e.own_turns][:SAMPLE_REPLIES]:
             replies = Table("prompt", "reply", "reward", box=None, padding=(0, 2, 0, 0))
             for episode in episodes:
-                turn = episode.turns[-1]
+                turn = episode.own_turns[-1]
                 texts = str(turn.messages[-1].get("content"))[-200:], turn.reply.text[:200]
                 replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
             self._console.print("", replies)
         self.say(f"\nThe model is in {model}", "green")
 
 
-def _scores(metrics: Metrics) -> Metrics:
-    return {key: value for key, value in metrics.items() if re.fullmatch(r"eval/[^/]+/reward|val/loss", key)}
+def _scores(metrics: Metrics) -> dict[str, str]:
+    """The held-out ones, each with its 95% interval if it has one."""
+    scores = {}
+    for key, value in metrics.items():
+        if re.fullmatch(r"eval/[^/]+/reward|val/loss", key):
+            ends = (f"{key.rpartition('/')[0]}/interval/{end}" for end in ("low", "high"))
+            scores[key] = with_interval(value, [metrics[end] for end in ends if end in metrics])
+    return scores

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from ramet.records import Episode, Group, Message
+from ramet.records import Episode, Group, Message, Result
+
+Record = dict[str, Any]
 
 MAX_TEXT = 200_000
 """Longer texts are stored cut: one runaway tool result must not swell the file."""
 
 
-def episode_record(step: int, group: Group, episode: Episode, token_text: Callable[[int], str]) -> dict[str, Any]:
+def episode_record(step: int, group: Group, episode: Episode, token_text: Callable[[int], str]) -> Record:
     messages: list[Message] = []
 
     def index_of(message: Message) -> int:
@@ -17,16 +19,21 @@ def episode_record(step: int, group: Group, episode: Episode, token_text: Callab
             messages.append(message)
         return messages.index(message)
 
+    result = episode.result or Result(0.0)
     turns = [
         {
             "prompt": [index_of(message) for message in turn.messages],
             "reply": index_of(turn.reply.message),
+            "seat": turn.seat,
+            "model": turn.model,
             "finish_reason": turn.completion.finish_reason,
             "train": turn.train,
             "versions": turn.completion.versions,
-            "prompt_tokens": len(turn.request.prompt_ids),
+            "prompt_tokens": turn.prompt_tokens,
+            "completion_tokens": turn.completion_tokens,
+            "tool_errors": turn.reply.tool_errors,
             "token_ids": turn.completion.token_ids,
-            "tokens": [token_text(token) for token in turn.completion.token_ids],
+            "tokens": None if turn.model else [token_text(token) for token in turn.completion.token_ids],
             "logprobs": [round(logprob, 4) for logprob in turn.completion.logprobs],
         }
         for turn in episode.turns
@@ -43,6 +50,13 @@ def episode_record(step: int, group: Group, episode: Episode, token_text: Callab
         "outcome": episode.outcome,
         "reward": episode.reward,
         "advantage": episode.advantage,
+        "passed": episode.passed,
+        "seat_rewards": episode.seat_rewards,
+        "seat_advantages": episode.advantages if episode.seat_rewards else {},
+        "parts": result.parts,
+        "metrics": result.metrics,
+        "info": _cut(result.info),
+        "model": episode.model,
         "versions": episode.versions,
         "cause": episode.cause,
         "error": _cut(episode.error),

@@ -1,12 +1,14 @@
 """An append-only file of JSON objects, which a resume can rewind."""
 
 import json
-import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from ramet.errors import UserError
+from ramet.json_values import as_json
 
 
 class JsonLines:
@@ -31,30 +33,35 @@ class JsonLines:
                 shutil.copyfileobj(file, kept)
                 file.truncate(size)
 
+    def retain(self, wanted: Callable[[dict[str, Any]], bool], leftovers: Path) -> int:
+        """Move the other lines, and a half-written one, to `leftovers`, and count them. A kill here loses nothing."""
+        draft, moved = self.path.with_name(f".{self.path.name}.draft"), 0
+        with self.path.open("rb") as file, draft.open("wb") as kept, leftovers.open("wb") as others:
+            for line in file:
+                stays = line.endswith(b"\n") and wanted(json.loads(line))
+                (kept if stays else others).write(line)
+                moved += not stays
+            kept.flush()
+            os.fsync(kept.fileno())
+        draft.replace(self.path)
+        if not moved:
+            leftovers.unlink()
+        return moved
+
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Leaves out a last line that is still being written."""
     with path.open("rb") as file:
-        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n"):
+                try:
+                    yield json.loads(line)
+                except ValueError:
+                    raise UserError(f"Line {number} of {path} is not JSON. Mend it or remove it.") from None
 
 
 def _encode(record: dict[str, Any]) -> str:
     try:
         return json.dumps(record, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError):
-        return json.dumps(_as_json(record), ensure_ascii=False)
-
-
-def _as_json(value: Any) -> Any:
-    """JSON has no NaN, and users' records may hold any object."""
-    match value:
-        case float() if not math.isfinite(value):
-            return None
-        case str() | int() | float() | None:
-            return value
-        case dict():
-            return {str(key): _as_json(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_as_json(item) for item in value]
-        case _:
-            return _as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+        return json.dumps(as_json(record), ensure_ascii=False)

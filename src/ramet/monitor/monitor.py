@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from ramet.monitor.console import ConsoleView
-from ramet.monitor.episode_records import episode_record
+from ramet.monitor.episode_records import Record, episode_record
 from ramet.monitor.json_lines import JsonLines, read_lines
 from ramet.monitor.run_directory import RunDirectory
 from ramet.records import Group, Metrics
@@ -45,12 +45,24 @@ class Monitor:
         self.console.say(text)
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
-        self._episodes.append(
-            episode_record(step, group, episode, self._token_text) for group in groups for episode in group.episodes
-        )
+        self.record_episodes(step, groups)
         self._metrics.append([{"step": step, "time": time.time(), **metrics}])
         self.console.metrics(step, metrics)
+
+    def record_episodes(self, step: int, groups: Sequence[Group]) -> list[Record]:
+        records = [episode_record(step, group, e, self._token_text) for group in groups for e in group.episodes]
+        self._episodes.append(records)
         self._latest_groups = groups or self._latest_groups
+        return records
+
+    def episodes(self) -> Iterator[Record]:
+        return read_lines(self._episodes.path)
+
+    def retain_episodes(self, wanted: Callable[[Record], bool]) -> None:
+        """Move the others to `logs/`, and the metrics too, which may have counted them."""
+        self._metrics.rewind(0, self._leftovers(self._metrics))
+        if moved := self._episodes.retain(wanted, self._leftovers(self._episodes)):
+            self.say(f"Episodes that no longer count: {moved:,}. They are now in {self._leftovers(self._episodes)}")
 
     def summarise(self, model: Path) -> None:
         self.console.summary(read_lines(self._metrics.path), self._latest_groups, model)
@@ -61,4 +73,7 @@ class Monitor:
     def rewind(self, state: dict[str, int]) -> None:
         """Back to a checkpoint's moment, so that each step stands once. What came after is moved to `logs/`."""
         for file in (self._metrics, self._episodes):
-            file.rewind(state.get(file.path.name, 0), Path(f"{self.run.log_stem}.rewound.{file.path.name}"))
+            file.rewind(state.get(file.path.name, 0), self._leftovers(file))
+
+    def _leftovers(self, file: JsonLines) -> Path:
+        return Path(f"{self.run.log_stem}.rewound.{file.path.name}")

@@ -7,9 +7,9 @@ from pathlib import Path
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.player import Player
+from ramet.orchestrate.scores import Scoreboard, as_metrics
 from ramet.orchestrate.source import Source
 from ramet.orchestrate.source_config import EvalSources
-from ramet.orchestrate.statistics import eval_metrics
 from ramet.records import Group
 
 
@@ -43,9 +43,12 @@ class Evaluator:
             while draw := await source.draw(epochs=1):
                 draws.append((source, draw))
         groups: list[Group] = await together(self._player.group(source, draw, step) for source, draw in draws)
-        metrics = {"time/eval": time.monotonic() - started}
+        seconds = time.monotonic() - started
         for source in self._sources:
-            own = eval_metrics([group for group in groups if group.source == source.name])
-            metrics |= {f"eval/{source.name}/{key}": value for key, value in own.items()}
-            self._player.health(source).check_ever_worked()
-        self._monitor.record(step, metrics, groups)
+            self._player.health[source].check_ever_worked()
+        # Nothing is awaited from here on, so an evaluation that is interrupted writes nothing.
+        boards = {source.name: Scoreboard() for source in self._sources}
+        for record in self._monitor.record_episodes(step, groups):
+            boards[record["source"]].add(record)
+        summaries = {name: board.summary() for name, board in boards.items()}
+        self._monitor.record(step, {"time/eval": seconds} | as_metrics(summaries))

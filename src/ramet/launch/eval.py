@@ -1,0 +1,72 @@
+"""`ramet eval`: putting the parts together."""
+
+import logging
+import time
+from contextlib import AsyncExitStack, aclosing
+
+from ramet.durable import write_json
+from ramet.launch.cast import Cast
+from ramet.launch.eval_config import EvalConfig
+from ramet.launch.preflight import check_models, check_sources
+from ramet.launch.stopping import Stop
+from ramet.monitor.monitor import Monitor
+from ramet.monitor.tables import result_table
+from ramet.orchestrate.endpoint import EndpointSpeaker, read_key
+from ramet.orchestrate.evaluate import eval_sources
+from ramet.orchestrate.scores import Summary, as_metrics
+from ramet.orchestrate.source import started
+from ramet.orchestrate.speakers import Speaker
+from ramet.orchestrate.sweep import STEP, Sweep
+
+logger = logging.getLogger(__name__)
+
+SUMMARY = "summary.json"
+
+
+def check(config: EvalConfig, offline: bool, thorough: bool) -> list[str]:
+    if thorough:
+        check_sources(lambda logs: eval_sources(config, config.seed, logs))
+    if not config.client.base_url:
+        return check_models([config.model.name, *config.local_frozen_models], config.seq_len, offline)
+    read_key(config.client)
+    skipped = check_models(config.local_frozen_models, config.seq_len, offline)
+    return [*skipped, f"that the endpoint answers, and serves {config.model.name}"]
+
+
+async def main(config: EvalConfig, monitor: Monitor, stop: Stop) -> None:
+    sources = eval_sources(config, config.seed, monitor.run.log_stem)
+    sweep, began, player = Sweep(sources, monitor), time.monotonic(), None
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(started(sources))
+        (monitor.run.path / SUMMARY).unlink(missing_ok=True)
+        await stop.unless_stopped(sweep.take_stock())
+        if not sweep.complete:
+            cast = Cast(config, stack, config.concurrency)
+            policy = await _policy(config, cast, stack, monitor)
+            player = await cast.player(dict.fromkeys(sources, policy), config.tasks_per_minute)
+            began = time.monotonic()
+            await stop.unless_stopped(sweep.run(player, config.concurrency.max_inflight))
+        _report(sweep.summaries, time.monotonic() - began, monitor)
+    for health in player.health.values() if player else ():
+        health.check_ever_worked()
+
+
+async def _policy(config: EvalConfig, cast: Cast, stack: AsyncExitStack, monitor: Monitor) -> Speaker:
+    if config.client.base_url:
+        return await stack.enter_async_context(aclosing(EndpointSpeaker(config.model.name, config.client)))
+    monitor.doing(f"loading {config.model.name}")
+    model = await cast.frozen(config.model.name, config.renderer)
+    monitor.use_vocabulary(model.renderer.decode)
+    return cast.speaker(model)
+
+
+def _report(summaries: dict[str, Summary], seconds: float, monitor: Monitor) -> None:
+    monitor.record(STEP, {"time/eval": seconds} | as_metrics(summaries))
+    write_json(monitor.run.path / SUMMARY, summaries)
+    monitor.say(f"\n{result_table(summaries)}\n")
+    for name, summary in summaries.items():
+        if len(summary["models"]) > 1:
+            makers = ", ".join(f"{count:,} by {model}" for model, count in summary["models"].items())
+            logger.warning("The episodes of source %r were made by more than one model: %s.", name, makers)
+    if errors := sum(summary["errors"] for summary in summaries.values()):
+        logger.warning("Episodes left out as errors: %d. --resume runs them again.", errors)

@@ -1,0 +1,20 @@
+"""The root config of `ramet eval`."""
+
+from pydantic import Field, PositiveFloat
+
+from ramet.launch.config import CommandConfig
+from ramet.orchestrate.config import ConcurrencyConfig, EndpointConfig
+from ramet.orchestrate.source_config import EvalSources
+
+
+class EvalConfig(EvalSources, CommandConfig):
+    client: EndpointConfig = Field(default_factory=EndpointConfig)
+    seq_len: int = Field(2048, ge=2)
+    """The longest context of an episode, in tokens, for a model that is loaded here."""
+    concurrency: ConcurrencyConfig = Field(default_factory=ConcurrencyConfig)
+    tasks_per_minute: PositiveFloat | None = None
+    """The most groups that start in a minute."""
+
+    @property
+    def context(self) -> int:
+        return self.seq_len

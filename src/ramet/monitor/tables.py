@@ -1,0 +1,34 @@
+"""Results as plain text, which stays whole in a narrow terminal and in a log."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None, form: str = ".3f") -> str:
+    if value is None:
+        return "-"
+    return f"{value:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def result_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    """A column per source of `summary.json`."""
+    columns = [_result_column(summary) for summary in summaries.values()]
+    labels = dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column)
+    return table([["", *summaries], *([label, *(column.get(label, "-") for column in columns)] for label in labels)])
+
+
+def _result_column(summary: Mapping[str, Any]) -> dict[str, str]:
+    column = {"reward [95% interval]": with_interval(summary["reward"], summary["interval"])}
+    column |= {key: f"{rate:.3f}" for key, rate in summary.items() if key.startswith("pass") and key != "pass^1"}
+    for kind in ("seats", "parts", "metrics"):
+        column |= {f"{kind}/{name}": f"{mean:.3f}" for name, mean in summary[kind].items()}
+    counts = {key: summary[key] for key in ("tasks", "episodes", "errors", "timeouts", "cut_off")}
+    counts |= {f"failures/{cause}": count for cause, count in summary["failures"].items()} | summary["usage"]
+    column |= {key: f"{count:,}" for key, count in counts.items()}
+    return column | {"seconds per episode": f"{summary['seconds']['mean']:.2f}"}

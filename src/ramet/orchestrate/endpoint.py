@@ -1,0 +1,230 @@
+"""A model behind an OpenAI-compatible endpoint. It gives text and counts, and no token ids, so it is never trained."""
+
+import asyncio
+import json
+import logging
+import os
+import random
+import re
+import resource
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TYPE_CHECKING, Any
+
+from ramet.env.wire import Chat
+from ramet.errors import UserError
+from ramet.orchestrate.config import EndpointConfig
+from ramet.orchestrate.speakers import Occasion, PromptTooLong
+from ramet.records import Completion, FinishReason, Message, Reply, Request, Turn
+
+if TYPE_CHECKING:
+    import httpx
+
+logger = logging.getLogger(__name__)
+
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
+MAX_RETRY_AFTER_SECONDS = 3600.0
+CONNECT_SECONDS = 30.0
+OPEN_FILES = 65536
+_CONTEXT_OVERFLOW = re.compile(
+    r"context[ _](length|window|size)|maximum (model|context) length|max_model_len|(prompt|input) is too long", re.I
+)
+
+
+class EndpointError(UserError):
+    """Episodes that it ends are counted by the name of its subclass."""
+
+
+class RequestRefused(EndpointError):
+    pass
+
+
+class PassingError(EndpointError):
+    """Worth another try."""
+
+    retry_after = 0.0
+
+
+class RateLimited(PassingError):
+    pass
+
+
+class ServerError(PassingError):
+    pass
+
+
+class ConnectionFailed(PassingError):
+    pass
+
+
+class BrokenAnswer(PassingError):
+    pass
+
+
+def read_key(config: EndpointConfig) -> str:
+    """Empty where the default variable is unset, as an endpoint of one's own often takes no key."""
+    variable = config.api_key_var
+    key = os.environ.get(variable, "").strip()
+    if not key and variable != EndpointConfig().api_key_var:
+        # The name stays out of the message, in case it is the key itself.
+        raise UserError("The environment variable that api_key_var names is not set. It must hold the endpoint's key.")
+    if not re.fullmatch(r"[!-~]*", key):
+        raise UserError(f"The key in {variable} has a space or another character that a header cannot hold.")
+    return key
+
+
+class EndpointSpeaker:
+    def __init__(self, name: str, config: EndpointConfig) -> None:
+        import httpx
+
+        self.name, self._config, self._key = name, config, read_key(config)
+        try:
+            base = httpx.URL(config.base_url or "")
+        except httpx.InvalidURL as error:
+            raise UserError(f"The base_url of {name} is not a URL: {error}") from None
+        self._url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
+        self._place = f"{name} at {self._url.copy_with(userinfo=b'', query=None)}"
+        self._tls = httpx.create_ssl_context()
+        # A client per connection, since httpx walks all of a pool's connections at every request, many times over.
+        self._clients: list[httpx.AsyncClient] = []
+        self._idle: list[httpx.AsyncClient] = []
+        self._causes_shown: set[type] = set()
+        _allow_many_connections()
+
+    async def aclose(self) -> None:
+        for client in self._clients:
+            await client.aclose()
+
+    async def answer(self, call: Chat, occasion: Occasion) -> Turn:
+        sampling = occasion.sampling
+        cap = call.max_completion_tokens or sampling.max_completion_tokens
+        seed = occasion.seed % 2**31  # which every server takes
+        fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": seed}
+        optional = {"max_completion_tokens": cap, "top_k": sampling.top_k, "stop": call.stop, "tools": call.tools}
+        body = {"model": self.name, "messages": call.messages, **fields} | {k: v for k, v in optional.items() if v}
+        try:
+            reply, usage = await self._ask_with_retries(json.dumps(body))
+        except PromptTooLong:
+            if occasion.first:
+                raise
+            reply, usage = Reply("", {"role": "assistant", "content": ""}, "context", [], [], []), (0, 0)
+        request = Request(
+            [], cap or 0, sampling.temperature, seed, stop=call.stop, top_p=sampling.top_p, top_k=sampling.top_k
+        )
+        completion = Completion(finish_reason=reply.finish_reason)
+        return Turn(call.messages, call.tools, request, completion, reply, False, *usage)
+
+    async def _ask_with_retries(self, body: str) -> tuple[Reply, tuple[int, int]]:
+        backoff = FIRST_BACKOFF_SECONDS
+        for _ in range(self._config.max_retries):
+            try:
+                return await self._ask(body)
+            except PassingError as error:
+                if type(error) not in self._causes_shown:
+                    self._causes_shown.add(type(error))
+                    logger.warning("%s\nThis request, and any more like it, will be tried again.", error)
+                # The jitter keeps the requests that failed together from coming back together.
+                pause = error.retry_after + backoff * random.uniform(0.5, 1)
+            await asyncio.sleep(pause)
+            backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
+        return await self._ask(body)
+
+    async def _ask(self, body: str) -> tuple[Reply, tuple[int, int]]:
+        response = await self._post(body)
+        if not response.is_success:
+            raise self._refusal(response)
+        try:
+            return _read_answer(response.json())
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise BrokenAnswer(f"{self._place} gave no whole reply: {self._quote(response.text)}") from None
+
+    async def _post(self, body: str) -> "httpx.Response":
+        import httpx
+
+        if not self._idle:
+            headers = {"Content-Type": "application/json"} | (
+                {"Authorization": f"Bearer {self._key}"} if self._key else {}
+            )
+            timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
+            self._clients.append(httpx.AsyncClient(headers=headers, timeout=timeout, verify=self._tls))
+            self._idle.append(self._clients[-1])
+        client = self._idle.pop()
+        try:
+            async with asyncio.timeout(self._config.timeout):
+                return await client.post(self._url, content=body)
+        except TimeoutError:
+            raise ConnectionFailed(f"{self._place} did not answer in {self._config.timeout:g} s.") from None
+        except (httpx.RequestError, OSError) as error:
+            why = self._quote(f"{type(error).__name__}: {error}")
+            raise ConnectionFailed(f"The connection to {self._place} failed. {why}") from None
+        finally:
+            self._idle.append(client)
+
+    def _refusal(self, response: "httpx.Response") -> UserError:
+        status = response.status_code
+        message = f"{self._place} answered {status}: {self._quote(response.text)}"
+        if status in (408, 429) or status >= 500:
+            error = RateLimited(message) if status == 429 else ServerError(message)
+            error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
+            return error
+        if status in (400, 413, 422) and _CONTEXT_OVERFLOW.search(response.text):
+            return PromptTooLong(message)
+        hint = f"\nThe key is read from the variable {self._config.api_key_var}." if status in (401, 403) else ""
+        return RequestRefused(message + hint)
+
+    def _quote(self, text: str) -> str:
+        """Some servers repeat the key in their errors."""
+        return (text.replace(self._key, "[key]") if self._key else text)[:1000]
+
+
+def _read_answer(answer: Any) -> tuple[Reply, tuple[int, int]]:
+    """Raises for any shape but that of a finished chat completion."""
+    choice = answer["choices"][0]
+    given, reason = choice["message"], choice["finish_reason"]
+    if reason in (None, "", "error", "abort") or answer.get("error") or choice.get("error"):
+        raise ValueError("the reply was broken off")
+    text = given.get("content") or given.get("refusal") or ""
+    if not isinstance(text, str):
+        text = "".join(part["text"] for part in text if part["type"] == "text")
+    message: Message = {"role": "assistant", "content": text}
+    if reasoning := given.get("reasoning_content") or given.get("reasoning"):
+        message["reasoning_content"] = reasoning
+    tool_errors = []
+    for call in given.get("tool_calls") or ():
+        if _is_json_object(call["function"]["arguments"] or "{}"):
+            message.setdefault("tool_calls", []).append(call)
+        else:
+            tool_errors.append(f"The arguments of the call to {call['function']['name']} are not a JSON object.")
+    finish_reason: FinishReason = "length" if reason in ("length", "model_length", "content_filter") else "stop"
+    usage = answer.get("usage") or {}
+    counts = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
+    return Reply(text, message, finish_reason, [], [], [], tool_errors), counts
+
+
+def _is_json_object(arguments: Any) -> bool:
+    try:
+        return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
+    except ValueError:
+        return False
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0.0
+    return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1024 open files is less than one connection per episode in flight."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,133 @@
+import asyncio
+import threading
+import time
+from contextlib import aclosing
+from email.utils import formatdate
+
+import pytest
+
+from ramet.env.wire import Chat
+from ramet.errors import UserError
+from ramet.orchestrate.config import EndpointConfig
+from ramet.orchestrate.endpoint import ConnectionFailed, EndpointError, EndpointSpeaker, RequestRefused
+from ramet.orchestrate.source_config import SamplingConfig
+from ramet.orchestrate.speakers import Occasion, PromptTooLong
+from tests.orchestrate.mock_endpoint import FAULTS, completion, http, mock_endpoint
+
+MESSAGES = [{"role": "user", "content": "hello"}]
+KEY = "sk-made-up-for-this-test"
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between tries, which are noted and skipped."""
+    noted, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        noted.extend([seconds] if seconds else [])
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    return noted
+
+
+def in_turn(*answers):
+    remaining = list(answers)
+    return mock_endpoint(lambda _: remaining.pop(0))
+
+
+def connect(server, **config):
+    return aclosing(EndpointSpeaker("mock", EndpointConfig(base_url=server.url, **config)))
+
+
+def say(speaker, first=True, tools=(), stop=(), **sampling):
+    call = Chat(MESSAGES, list(tools), None, stop, True, "policy", None)
+    return speaker.answer(call, Occasion("episode", 2**40 + 5, SamplingConfig(**sampling), [], first))
+
+
+async def ask(server, config=None, **call):
+    async with connect(server, **config or {}) as speaker:
+        return await say(speaker, **call)
+
+
+async def test_a_call_is_sent_whole_and_its_answer_is_never_trained():
+    good, bad = (
+        {"id": "a", "type": "function", "function": {"name": "add", "arguments": text}} for text in ('{"x": 1}', '{"x"')
+    )
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    with in_turn(completion(None, "tool_calls", tool_calls=[good, bad], reasoning="hm")) as server:
+        turn = await ask(server, tools=tools, stop=("END",), temperature=0, top_k=3, max_completion_tokens=9)
+    assert server.requests == [
+        {"path": "/v1/chat/completions", "authorization": f"Bearer {KEY}", "model": "mock", "messages": MESSAGES}
+        | {"temperature": 0, "top_p": 1, "top_k": 3, "seed": 5, "max_completion_tokens": 9}
+        | {"stop": ["END"], "tools": tools}
+    ]
+    assert turn.reply.message == {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [good]}
+    assert len(turn.reply.tool_errors) == 1
+    assert (turn.train, turn.prompt_tokens, turn.completion_tokens, turn.reply.finish_reason) == (False, 7, 3, "stop")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_fault_is_retried_with_back_off_and_then_raised_by_its_cause(fault, pauses):
+    cause, response = FAULTS[fault]
+    with in_turn(response, response, completion("at last", "length"), *[response] * 3) as server:
+        reply = (await ask(server, {"max_retries": 2})).reply
+        assert (reply.text, reply.finish_reason) == ("at last", "length")
+        assert 0.25 <= pauses[0] <= 0.5 <= pauses[1] <= 1
+        with pytest.raises(EndpointError) as failure:
+            await ask(server, {"max_retries": 2})
+    assert (failure.typename, len(server.requests)) == (cause, 6)
+
+
+async def test_retry_after_is_honoured_in_seconds_and_as_a_date(pauses):
+    headers = "7", formatdate(time.time() + 1000, usegmt=True), "soon"
+    with in_turn(*(http(429, "", f"Retry-After: {value}\r\n") for value in headers), completion("")) as server:
+        await ask(server)
+    assert 7 <= pauses[0] <= 7.5 and 900 < pauses[1] <= 1001 and pauses[2] <= 2
+
+
+async def test_a_refusal_is_not_retried_and_does_not_repeat_the_key():
+    with in_turn(http(401, {"error": f"Incorrect key {KEY}"})) as server, pytest.raises(RequestRefused) as failure:
+        await ask(server)
+    assert "Incorrect key [key]" in str(failure.value) and "OPENAI_API_KEY" in str(failure.value)
+    assert len(server.requests) == 1
+
+
+async def test_an_overflowing_context_ends_a_later_turn_and_refuses_a_first():
+    overflow = http(400, {"error": {"message": "This model's maximum context length is 8 tokens."}})
+    with in_turn(overflow, overflow, http(400, {"error": "unknown field"})) as server:
+        assert (await ask(server, first=False)).reply.finish_reason == "context"
+        with pytest.raises(PromptTooLong):
+            await ask(server)
+        with pytest.raises(RequestRefused):
+            await ask(server, first=False)
+
+
+async def test_a_silent_endpoint_meets_the_deadline():
+    over = threading.Event()
+    with mock_endpoint(lambda _: over.wait() and "") as server, pytest.raises(ConnectionFailed, match="did not answer"):
+        try:
+            await ask(server, {"timeout": 0.05, "max_retries": 0})
+        finally:
+            over.set()
+
+
+async def test_more_requests_are_in_flight_than_a_default_pool_holds():
+    all_arrived = threading.Barrier(150, timeout=60)
+    with mock_endpoint(lambda _: completion(str(all_arrived.wait()))) as server:
+        async with connect(server, max_retries=0) as speaker:
+            turns = await asyncio.gather(*(say(speaker) for _ in range(150)))
+    assert sorted(int(turn.reply.text) for turn in turns) == list(range(150))
+
+
+@pytest.mark.parametrize("value", [None, "two\nlines"])
+def test_a_missing_or_malformed_key_is_refused_without_showing_it(value, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", value or "")
+    with pytest.raises(UserError, match="key") as failure:
+        EndpointSpeaker("mock", EndpointConfig(base_url="http://127.0.0.1:1", api_key_var="JUDGE_KEY"))
+    assert "lines" not in str(failure.value)
