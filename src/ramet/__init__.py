@@ -6,10 +6,11 @@ from typing import Any
 
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
+from ramet.env.tool_loop import tool_loop
 from ramet.errors import RunError, UserError
-from ramet.records import Reply
+from ramet.records import Reply, Result
 
-__all__ = ["Environment", "Policy", "Reply", "RunError", "UserError", "run"]
+__all__ = ["Environment", "Policy", "Reply", "Result", "RunError", "UserError", "run", "tool_loop"]
 
 
 def run(command: str, config: Mapping[str, Any], *, resume: bool = False, clean: bool = False) -> Path:

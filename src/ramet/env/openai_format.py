@@ -1,0 +1,210 @@
+"""OpenAI's chat completions: reading a request, and writing its replies whole or as a stream."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from ramet.chat.messages import REASONING_KEYS
+from ramet.env.wire import Chat
+from ramet.json_values import as_json
+from ramet.records import Message, Reply
+
+Json = dict[str, Any]
+
+_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+    # parameter: the values that ask for nothing, and why any other is refused
+    "response_format": ([{"type": "text"}], "sampling is not constrained. Ask for the format in the prompt"),
+    "tool_choice": (["auto", "none"], 'a call cannot be forced. Use "auto" or "none"'),
+    "logit_bias": ([{}], "tokens are drawn from the model's own distribution"),
+    "top_logprobs": ([0], "only the sampled token's log-probability is kept"),
+    "functions": ([[]], "use tools"),
+    "function_call": (["auto", "none"], "use tools"),
+    "modalities": ([["text"]], "the model writes only text"),
+    "audio": ([], "the model writes only text"),
+    "web_search_options": ([], "there are no hosted tools"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def context_overflow(why: str = "The messages leave no room for a reply.") -> ApiError:
+    # Some agent libraries look for the phrase, and others for the code.
+    return ApiError(
+        400, f"This model's maximum context length is exceeded. {why}", "context_length_exceeded", "messages"
+    )
+
+
+def _fit_for_a_template(arguments: str) -> str:
+    """Templates get arguments decoded. Text that is not JSON is fine: it is shown as it was written."""
+    try:
+        json.dumps(json.loads(arguments), ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        pass
+    except (RecursionError, UnicodeEncodeError):
+        raise ValueError("they are nested too deeply, or hold a lone surrogate") from None
+    return arguments
+
+
+def _function_tool(tool: Json) -> Json:
+    """It stays a dict, since the order of its keys shows in the prompt."""
+    match tool:
+        case {"type": "function", "function": {"name": str()}}:
+            return as_json(tool)
+    raise ValueError('a tool must be like {"type": "function", "function": {"name": ...}}')
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: Annotated[str, AfterValidator(_fit_for_a_template)] | Json = ""
+
+
+class _ToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(BaseModel):
+    """Clients send back what their own classes add to a message (`refusal`, a call's `index`), which is dropped."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError('only parts of type "text" are supported')
+        return "".join(part["text"] for part in content)
+
+    def plain(self) -> Message:
+        role = "system" if self.role == "developer" else self.role  # most templates know only the older name
+        return self.model_dump(exclude_none=True) | {"role": role, "content": self.content or ""}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """Whatever else was sent, such as `temperature`, is in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[_Message] = Field(min_length=1)
+    model: str | None = None
+    tools: list[Annotated[Json, AfterValidator(_function_tool)]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    n: int | None = Field(None, ge=1, le=128)
+    stop: list[Annotated[str, Field(min_length=1)]] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            param = ".".join(map(str, fault["loc"])) or None
+            why = fault["msg"].removeprefix("Value error, ")
+            raise ApiError(400, f"{param or 'The body'}: {why}.", "invalid_value", param) from None
+        given = dict(request)
+        for param, (harmless, why) in _UNSUPPORTED.items():
+            if given.get(param) is not None and given[param] not in harmless:
+                raise ApiError(400, f"This {param} is not supported: {why}.", "unsupported_parameter", param)
+        return request
+
+    def chat(self, seat: str, model: str | None) -> Chat:
+        messages = [message.plain() for message in self.messages]
+        tools = [] if self.tool_choice == "none" else self.tools or []
+        cap = self.max_completion_tokens or self.max_tokens
+        return Chat(messages, tools, cap, tuple(self.stop or ()), True, seat, model)
+
+
+def completion(request: ChatRequest, replies: Sequence[Reply], model: str) -> Json:
+    prompt, sampled = len(replies[0].prompt_ids), sum(len(reply.token_ids) for reply in replies)
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": index} | _choice(request, reply) for index, reply in enumerate(replies)],
+        "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
+    }
+
+
+def event_stream(request: ChatRequest, whole: Mapping[str, Any]) -> Iterator[str]:
+    """A finished `completion`, as server-sent events."""
+    header = {"object": "chat.completion.chunk"} | {key: whole[key] for key in ("id", "created", "model")}
+    chunks = [header | {"choices": [piece]} for choice in whole["choices"] for piece in _pieces(choice)]
+    if request.stream_options and request.stream_options.include_usage:
+        chunks = [*(chunk | {"usage": None} for chunk in chunks), header | {"choices": [], "usage": whole["usage"]}]
+    for data in (*map(json.dumps, chunks), "[DONE]"):
+        yield f"data: {data}\n\n"
+
+
+def model_list(name: str) -> Json:
+    return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "ramet"}]}
+
+
+def _choice(request: ChatRequest, reply: Reply) -> Json:
+    message = {"role": "assistant", "content": reply.message.get("content") or ""}
+    message |= {key: reply.message[key] for key in REASONING_KEYS if reply.message.get(key)}
+    calls = reply.message.get("tool_calls")
+    if calls and request.tool_choice == "none":
+        message, calls = {"role": "assistant", "content": reply.text}, None
+    if calls:
+        calls = calls[:1] if request.parallel_tool_calls is False else calls
+        message |= {"content": message["content"] or None, "tool_calls": calls}
+    return {
+        "message": message,
+        "logprobs": _logprobs(reply) if request.logprobs and reply.logprobs else None,
+        "finish_reason": "length" if reply.finish_reason != "stop" else "tool_calls" if calls else "stop",
+    }
+
+
+def _logprobs(reply: Reply) -> Json:
+    entries: list[Json] = [
+        {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
+        for token, logprob in zip(reply.token_ids, reply.logprobs, strict=True)
+    ]
+    return {"content": entries, "refusal": None}
+
+
+def _pieces(choice: Json) -> Iterator[Json]:
+    message = choice["message"]
+    blank: Json = {"index": choice["index"], "delta": {}, "logprobs": None, "finish_reason": None}
+    yield blank | {"delta": {"role": "assistant"}}
+    text = {key: value for key, value in message.items() if key not in ("role", "tool_calls")}
+    yield blank | {"delta": text, "logprobs": choice["logprobs"]}
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield blank | {"delta": {"tool_calls": [{"index": index} | call]}}
+    yield blank | {"finish_reason": choice["finish_reason"]}

@@ -1,0 +1,86 @@
+"""Letting the model call Python functions until it has an answer."""
+
+import asyncio
+import contextvars
+import dataclasses
+import inspect
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from ramet.env.policy import Policy
+from ramet.env.tool_schemas import BadArguments, FunctionTool
+from ramet.errors import UserError
+from ramet.json_values import as_json
+from ramet.records import Message
+
+
+async def tool_loop(
+    policy: Policy, messages: Sequence[Message], tools: Sequence[Callable[..., Any]], *, max_turns: int = 10
+) -> list[Message]:
+    """Run the model's calls to `tools` until it makes none, has had `max_turns` replies, or fills its context.
+
+    Returns the whole conversation. It ends with the model's last reply, whose calls, if it has any, were not run.
+    """
+    if max_turns < 1:
+        raise UserError(f"max_turns must be at least 1, not {max_turns}.")
+    by_name = {tool.name: tool for tool in map(FunctionTool, tools)}
+    if len(by_name) < len(tools):
+        raise UserError(f"Each tool needs a name of its own, and {len(tools)} tools have only {list(by_name)}.")
+    conversation, schemas = list(messages), [tool.schema for tool in by_name.values()]
+    for turn in range(1, max_turns + 1):
+        reply = await policy.chat(conversation, tools=schemas)
+        conversation.append(reply.message)
+        calls = reply.message.get("tool_calls") or []
+        if not (calls or reply.tool_errors) or turn == max_turns or reply.finish_reason == "context":
+            break
+        for call in calls:  # in order, since one may depend on what another did
+            name, arguments = call["function"]["name"], call["function"].get("arguments")
+            # A file name can hold lone surrogates, which no tokenizer takes.
+            content = (await _outcome(by_name, name, arguments)).encode(errors="replace").decode()
+            conversation.append({"role": "tool", "tool_call_id": call.get("id"), "name": name, "content": content})
+        if reply.tool_errors:  # as the user: templates and endpoints refuse a tool's message that answers no call
+            conversation.append({"role": "user", "content": "\n".join(f"Error: {why}" for why in reply.tool_errors)})
+    return conversation
+
+
+async def _outcome(tools: Mapping[str, FunctionTool], name: str, arguments: Any) -> str:
+    if name not in tools:
+        return f"Error: there is no tool named {name!r}. The tools are: {', '.join(tools)}."
+    try:
+        call = tools[name].bind(arguments)
+        result = call() if inspect.iscoroutinefunction(call) else await _in_a_thread(call)
+        return _as_text(await result if inspect.isawaitable(result) else result)
+    except BadArguments as error:
+        return f"Error: wrong arguments for {name}. {error}"
+    except (Exception, SystemExit) as error:
+        return f"Error: {name} raised {type(error).__name__}: {error}"
+
+
+async def _in_a_thread(call: Callable[[], Any]) -> Any:
+    """A thread of its own: in a pool, calls that never return would leave no thread for other episodes."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except StopIteration:  # which asyncio's futures cannot carry
+            future.set_exception(RuntimeError("StopIteration"))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _as_text(result: Any) -> str:
+    if hasattr(result, "model_dump"):
+        result = result.model_dump()
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        result = dataclasses.asdict(result)
+    if isinstance(result, Mapping | list | tuple | bool | None):
+        return json.dumps(as_json(result), ensure_ascii=False)
+    return str(result)
