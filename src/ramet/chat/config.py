@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from ramet.chat.call_formats import FormatName
 from ramet.options import ImportPath, Location, Options
 
 
@@ -16,6 +17,8 @@ class RendererConfig(Options):
     """A file, model folder or hub id whose chat template replaces the model's. It is saved with the model."""
     eos_token: str | None = Field(None, min_length=1)
     """A token of the vocabulary that replaces the tokenizer's EOS. It is saved with the model."""
+    tool_parser: FormatName | None = None
+    """How the model writes tool calls. Unset, it is learnt from the chat template. It is saved with the model."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the template. They can also be plain keys of this table: `enable_thinking = false`."""
 

@@ -15,8 +15,8 @@ _SYSTEM: Message = {"role": "system", "content": "QzSystem"}
 _QUESTION: Message = {"role": "user", "content": "QzQuestion"}
 _ANSWER: Message = {"role": "assistant", "content": "QzAnswer"}
 _FOLLOW_UP: Message = {"role": "user", "content": "QzFollowUp"}
-_FUNCTION = {"name": "QzTool", "arguments": {"key": "QzValue"}}
-_CALL: Message = {"role": "assistant", "tool_calls": [{"id": "call00001", "function": _FUNCTION}]}
+SAMPLE_CALL: dict[str, Any] = {"name": "QzTool", "arguments": {"key": "QzValue"}}
+_CALL: Message = {"role": "assistant", "tool_calls": [{"id": "call00001", "function": SAMPLE_CALL}]}
 _RESULT: Message = {"role": "tool", "name": "QzTool", "tool_call_id": "call00001", "content": "QzResult"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "QzTool", "description": "A tool.", "parameters": _PARAMETERS}}]
@@ -34,6 +34,13 @@ class Dialect:
     """False where the end of a turn is written only with the next message, as its role marker, or never."""
     shows_tools: bool
     shows_calls: bool
+    shows_reasoning: bool
+    before_turn_end: str
+    """What the template writes between an answer and `turn_end`."""
+    written_call: str
+    """`SAMPLE_CALL` as the model would write it, or empty."""
+    markup: str
+    """Text that holds every tag that the template is known to use."""
     atom: re.Pattern[str]
     """Matches what must not be cut in two: an added token, a tag or a character."""
 
@@ -42,13 +49,21 @@ def learn_dialect(template: Template, tokenizer: Any, stop_ids: Collection[int])
     template.require()
     probe = _Probe(template, tokenizer, stop_ids)
     turn_end, closes_turns = probe.turn_end()
+    call_end = probe.call_end(turn_end, closes_turns)
+    offered, called = probe.render([_QUESTION], _TOOLS, prompt=True), probe.render([_QUESTION, _CALL], _TOOLS)
+    thought = {"reasoning_content": "QzThought"}
+    reasoned = probe.render([_QUESTION, _ANSWER | thought]) + probe.render([_QUESTION, _CALL | thought], _TOOLS)
     return Dialect(
         form=probe.form,
         turn_end=turn_end,
-        call_end=probe.call_end(turn_end, closes_turns),
+        call_end=call_end,
         closes_turns=closes_turns,
-        shows_tools="QzTool" in probe.render([_QUESTION], _TOOLS, prompt=True),
-        shows_calls="QzValue" in probe.render([_QUESTION, _CALL], _TOOLS),
+        shows_tools="QzTool" in offered,
+        shows_calls="QzValue" in called,
+        shows_reasoning="QzThought" in reasoned,
+        before_turn_end=probe.render([_QUESTION, _ANSWER]).partition("QzAnswer")[2].partition(turn_end)[0],
+        written_call=probe.added_to(offered, called).partition(call_end)[0] if "QzValue" in called else "",
+        markup=f"{offered}{called}{reasoned}{tokenizer.chat_template or ''}",
         atom=probe.atom,
     )
 
@@ -102,6 +117,10 @@ class _Probe:
             return closing[-1] if closing and turn_end not in closing else turn_end
         onward = self.render([_QUESTION, _CALL, _RESULT], _TOOLS).partition("QzResult")[0]
         return next(iter(self._tokens(onward[len(called) :])), turn_end) if onward.startswith(called) else turn_end
+
+    def added_to(self, prompt: str, whole: str) -> str:
+        before, after = (self.atom.findall(text.rpartition("QzQuestion")[2]) for text in (prompt, whole))
+        return "".join(after[len(shared_start(before, after)) :])
 
     def _learn_form(self) -> None:
         for opening, as_parts in product(([], [_SYSTEM]), (False, True)):

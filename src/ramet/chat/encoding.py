@@ -43,6 +43,10 @@ class Encoder:
         encoded = dict(zip(distinct, self._encode(distinct), strict=True))
         return [_mark(passage, pieces, encoded) for passage, pieces in zip(passages, cut, strict=True)]
 
+    def ids_after(self, before: str, text: str) -> list[int]:
+        """The tokens of a text that follows others which are already fixed."""
+        return self._encode_after(before[-32:], text)[0]
+
     def _cut(self, passage: Passage, at_seams: bool) -> dict[int, _Piece]:
         """By the place where each piece starts."""
         text, starts = passage.text, {start for start, _ in passage.replies}

@@ -34,7 +34,7 @@ def passages(
         passage = found[-1]
         omissions.check_context(messages[start:stop], prompt)
         if trained := [index for index in range(start, stop) if messages[index].get("role") in other_roles]:
-            passage.bodies += _bodies(render, messages[:stop], generation_prompt, trained, prompt)
+            passage.bodies += body_spans(render, messages[:stop], generation_prompt, trained, prompt)
         passage.text = prompt
         return passage
 
@@ -56,7 +56,7 @@ def passages(
     return found
 
 
-def _bodies(render: Render, messages: list[Message], prompt: bool, trained: list[int], text: str) -> list[Span]:
+def body_spans(render: Render, messages: list[Message], prompt: bool, trained: list[int], text: str) -> list[Span]:
     """Where those messages' contents lie in `text`, found by rendering them again between marks."""
     marked = list(messages)
     for index in trained:

@@ -1,5 +1,6 @@
 """Conversations as tokens, by the model's own chat template."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,12 @@ from ramet.chat.encoding import Encoder, Marked
 from ramet.chat.omissions import Omissions
 from ramet.chat.packaged import PackagedTemplate
 from ramet.chat.passages import passages
+from ramet.chat.prompts import Prompts
+from ramet.chat.replies import SAVED_PARSER, ReplyParser
 from ramet.chat.template import JinjaTemplate, Template
 from ramet.chat.template_files import read_template
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.records import Message, Turn
 
 __all__ = ["Marked", "Renderer", "build_renderer"]
 
@@ -33,13 +36,37 @@ class Renderer:
         """Raise now what rendering messages would raise for a model with no chat template."""
         self._template.require()
 
-    def prompt_ids(self, messages: list[Message], tools: list[Any] | None, limit: int) -> list[int] | None:
-        """The tokens after which the assistant speaks. None if they are so far over `limit` that we do not count."""
-        text = self._template.render(self._adapted(messages, tools), tools or None, True, {})
-        if len(text) > limit * self._longest_token:
-            return None
-        # The template writes any BOS itself.
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def prompt_ids(
+        self, messages: list[Message], tools: list[Any] | None, limit: int, earlier: Sequence[Turn] = ()
+    ) -> list[int] | None:
+        """The tokens after which the assistant speaks. None if they are so far over `limit` that we do not count.
+
+        They start with the prompt and the sampled ids of the longest `earlier` turn that these messages continue.
+        """
+        try:
+            return self._prompts.ids(messages, tools, limit, earlier)
+        except (AttributeError, TypeError):
+            self._adapted(messages, tools)  # names the cause, if it is the shape of a message
+            raise
+
+    def parse(
+        self, prompt_ids: list[int], token_ids: list[int], text: str, tools: list[Any] | None
+    ) -> tuple[Message, list[str]]:
+        """The assistant's message, and what is wrong with each call that had to stay in its content."""
+        if tools and not self._parser.reads_calls:
+            self._omissions.warn(
+                "The model is offered tools, but its chat template shows no known format for calls, so none is parsed. "
+                "Set renderer.tool_parser."
+            )
+        return self._parser.parse(prompt_ids, text, tools)
+
+    def latest_bodies(self, turn: Turn, role: str) -> list[int]:
+        """Where, in the turn's prompt, the contents of that role's messages since the assistant's last one lie."""
+        try:
+            return self._prompts.latest_bodies(turn, role)
+        except UserError:
+            self._omissions.warn(f"The chat template rewrites some {role} messages, so those are not trained.")
+            return []
 
     def training_sequences(
         self, messages: list[Message], tools: list[Any] | None, roles: frozenset[str], template_args: dict[str, Any]
@@ -102,12 +129,19 @@ class Renderer:
         return framed[: framed.index(bare[0])]
 
     @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.tokenizer, self._dialect)
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        def render(messages: list[Message], tools: list[Any] | None) -> str:
+            return self._template.render(self._adapted(messages, tools), tools or None, True, {})
+
+        return Prompts(self.tokenizer, self._dialect, render, lambda: self._encoder, self._parser)
 
 
 def build_renderer(config: RendererConfig, tokenizer: Any, stop_ids: frozenset[int]) -> Renderer:
-    """`chat_template` and `eos_token` are set on the tokenizer, which then saves them."""
+    """`chat_template`, `eos_token` and `tool_parser` are set on the tokenizer, which then saves them."""
     if config.eos_token is not None:
         if config.eos_token not in tokenizer.get_vocab():
             raise UserError(
@@ -115,6 +149,8 @@ def build_renderer(config: RendererConfig, tokenizer: Any, stop_ids: frozenset[i
                 "Name a token that the model has."
             )
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
+    if config.tool_parser is not None:
+        tokenizer.init_kwargs[SAVED_PARSER] = config.tool_parser
     if config.chat_template is not None:
         tokenizer.chat_template = read_template(config.chat_template)
     if config.name not in ("auto", "default"):

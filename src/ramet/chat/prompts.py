@@ -1,0 +1,175 @@
+"""The prompts of an episode, each continuing from the ids of an earlier turn where it can."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from ramet.chat.dialect import Dialect
+from ramet.chat.encoding import Encoder
+from ramet.chat.messages import reasoning_of, text_of
+from ramet.chat.passages import Passage, body_spans
+from ramet.chat.replies import ReplyParser
+from ramet.records import Message, Turn
+
+Tools = list[Any] | None
+_CACHED_PROMPTS = 256
+_LONGEST_TAG = 64
+
+
+class Prompts:
+    def __init__(
+        self,
+        tokenizer: Any,
+        dialect: Dialect,
+        render: Callable[[list[Message], Tools], str],
+        encoder: Callable[[], Encoder],
+        parser: ReplyParser,
+    ) -> None:
+        self._tokenizer, self._dialect, self._render, self._encoder = tokenizer, dialect, render, encoder
+        self._parser = parser
+        self._reasoning_end = parser.reasoning_tags[1] if parser.reasoning_tags else None
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        # Siblings share their first prompt, and each later one is compared with the one before it.
+        self._texts: OrderedDict[str, str] = OrderedDict()
+        self._encode = lru_cache(_CACHED_PROMPTS)(self._encode_whole)
+
+    def ids(self, messages: list[Message], tools: Tools, limit: int, earlier: Sequence[Turn]) -> list[int] | None:
+        most_characters = limit * self._longest_token
+        # Templates drop parts of the assistant's messages, so only the others are sure to count.
+        if sum(len(text_of(message)) for message in messages if message.get("role") != "assistant") > most_characters:
+            return None
+        turns = [turn for turn in earlier if turn.request.prompt_ids and len(turn.messages) < len(messages)]
+        text = self._text(self._parsed(messages, turns), tools)
+        if len(text) > most_characters:
+            return None
+        for turn in sorted(turns, key=lambda turn: -len(turn.request.prompt_ids) - len(turn.completion.token_ids)):
+            sampled = self._decode(turn.completion.token_ids)
+            if (rest := self._rest(turn, sampled, messages, tools, text, turns)) is not None:
+                return turn.request.prompt_ids + turn.completion.token_ids + self._encoder().ids_after(sampled, rest)
+        return list(self._encode(text))
+
+    def latest_bodies(self, turn: Turn, role: str) -> list[int]:
+        roles = [message.get("role") for message in turn.messages]
+        first = max((index + 1 for index, name in enumerate(roles) if name == "assistant"), default=0)
+        if not (wanted := [index for index in range(first, len(roles)) if roles[index] == role]):
+            return []
+        messages = [self._dialect.form.adapt(self._with_calls(message, turn.tools)) for message in turn.messages]
+        text = self._render(messages, turn.tools)
+        if not (spans := body_spans(lambda part, _: self._render(part, turn.tools), messages, True, wanted, text)):
+            return []
+        # The prompt may start with sampled ids, but it ends as the text does. So count from the end.
+        start = max(0, text.rfind(self._dialect.turn_end, 0, min(spans)[0]))
+        (marked,) = self._encoder().encode([Passage(text[start:], bodies=[(a - start, b - start) for a, b in spans])])
+        prompt, indices = turn.request.prompt_ids, []
+        for back in range(1, min(len(prompt), len(marked.token_ids)) + 1):
+            if prompt[-back] != marked.token_ids[-back]:
+                break
+            if marked.trained[-back]:
+                indices.append(len(prompt) - back)
+        return indices[::-1]
+
+    def _rest(
+        self, turn: Turn, sampled: str, messages: list[Message], tools: Tools, text: str, turns: list[Turn]
+    ) -> str | None:
+        """What follows the turn's sampled ids in this prompt. None if the prompt branches off before their end."""
+        place, reasoning = len(turn.messages), reasoning_of(turn.reply.message)
+        if reasoning not in text:  # the commonest rewrite, found without a render
+            return None
+        prompt = self._text(self._parsed(turn.messages, turns), turn.tools)
+        if not text.startswith(prompt):
+            return None
+        end = len(prompt) + len(sampled)
+        if text.startswith(sampled, len(prompt)) and (_stopped(turn) or not self._splits_a_tag(text, end)):
+            return text[end:]
+        # The template spells the reply in its own way. If it is the same reply, the model's spelling stands.
+        if self._meaning(messages[place]) not in map(self._meaning, (turn.reply.message, _raw(turn))):
+            return None
+        if (rest := self._after_reply(self._parsed(messages, turns), tools, place, text)) is None:
+            return None
+        written, closing = text[len(prompt) : len(text) - len(rest)], self._reasoning_end
+        if reasoning not in written or (closing and closing in sampled and closing not in written):
+            return None
+        return self._without_sampled_end(rest, self._decode(turn.completion.token_ids[-1:])) if _stopped(turn) else rest
+
+    def _after_reply(self, messages: list[Message], tools: Tools, place: int, text: str) -> str | None:
+        """The template's text from where it ends that reply, found by rendering a landmark in the reply's stead."""
+        landmark = "QzLandmark"
+        while landmark in text:
+            landmark += "z"
+        stand_in: Message = {"role": "assistant", "content": landmark}
+        calls = self._dialect.form.adapt(messages[place]).get("tool_calls") if self._dialect.shows_calls else None
+        if calls:  # a result may quote its call's name or id
+            marked = [call | {"function": call["function"] | {"arguments": {"key": landmark}}} for call in calls]
+            stand_in = {"role": "assistant", "tool_calls": marked}
+        _, found, rest = self._render([*messages[:place], stand_in, *messages[place + 1 :]], tools).rpartition(landmark)
+        if not found or not calls:
+            return rest if found else None
+        ends = [rest.index(end) for end in (self._dialect.call_end, self._dialect.turn_end) if end in rest]
+        return rest[min(ends) :] if ends else None
+
+    def _without_sampled_end(self, rest: str, stop: str) -> str | None:
+        if rest.lstrip().startswith(stop):
+            return rest.lstrip().removeprefix(stop)
+        if stop != self._dialect.turn_end or not self._dialect.closes_turns:
+            return rest  # the model stopped on another token, so the template's follows as context
+        # gpt-oss ends a past turn with another token than the model did, which is a rewrite.
+        closing, found, after = rest.partition(stop)
+        return after if found and closing == self._dialect.before_turn_end else None
+
+    def _parsed(self, messages: list[Message], turns: list[Turn]) -> list[Message]:
+        """A reply that came back as raw text is its parsed message again, if the template can write all of that."""
+        dialect, messages = self._dialect, list(messages)
+        for turn in turns:
+            place, parsed = len(turn.messages), turn.reply.message
+            if place >= len(messages) or parsed.get("content") == turn.reply.text:
+                continue
+            calls, reasoning = parsed.get("tool_calls"), reasoning_of(parsed)
+            would_close_reasoning = dialect.form.writes_think_tags and not (calls or parsed.get("content"))
+            writable = (dialect.shows_calls or not calls) and (dialect.shows_reasoning or not reasoning)
+            if writable and not would_close_reasoning and self._meaning(messages[place]) == self._meaning(_raw(turn)):
+                messages[place] = parsed
+        return messages
+
+    def _with_calls(self, message: Message, tools: Tools) -> Message:
+        """Some templates write a result only after a call, which raw text hides from them."""
+        if message.get("role") != "assistant" or message.get("tool_calls"):
+            return message
+        return self._parser.parse([], text_of(message), tools)[0]
+
+    def _meaning(self, message: Message) -> tuple[Any, ...]:
+        """Equal for the forms that a message takes on its way through a client."""
+        message = self._dialect.form.adapt(message)
+        functions = [call["function"] for call in message.get("tool_calls", [])]
+        calls = [json.dumps([one.get("name"), one["arguments"]], sort_keys=True, default=repr) for one in functions]
+        return message.get("role"), message["content"], reasoning_of(message), calls
+
+    def _splits_a_tag(self, text: str, place: int) -> bool:
+        start = max(text.rfind(bracket, max(0, place - _LONGEST_TAG), place) for bracket in "<[")
+        return start >= 0 and (atom := self._dialect.atom.match(text, start)) is not None and atom.end() > place
+
+    def _text(self, messages: list[Message], tools: Tools) -> str:
+        key = repr((messages, tools or None))
+        if key not in self._texts:
+            self._texts[key] = self._render(messages, tools)
+            if len(self._texts) > _CACHED_PROMPTS:
+                self._texts.popitem(last=False)
+        self._texts.move_to_end(key)
+        return self._texts[key]
+
+    def _encode_whole(self, text: str) -> tuple[int, ...]:
+        # The template writes any BOS itself.
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _stopped(turn: Turn) -> bool:
+    """On a token, and not at the cap or by a stop string."""
+    return not turn.request.stop_ids.isdisjoint(turn.completion.token_ids[-1:])
+
+
+def _raw(turn: Turn) -> Message:
+    return {"role": "assistant", "content": turn.reply.text}

@@ -1,0 +1,245 @@
+"""Replies parsed, and prompts continued, on real templates. The reference is the template's own text."""
+
+import json
+from functools import cache
+
+import pytest
+from openai.types.chat import ChatCompletionMessage
+from transformers import AutoTokenizer
+
+from ramet.chat.config import RendererConfig
+from ramet.chat.renderer import Renderer, build_renderer
+from ramet.records import Completion, Reply, Request, Turn
+from tests.chat import templates
+from tests.chat.templates import BAR, assistant, runs, source, tokenizer_for, user
+
+LIMIT = 100_000
+PROPERTIES = {
+    name: {"type": kind, "description": "A value."}
+    for name, kind in {"city": "string", "code": "string", "days": "integer", "exact": "boolean"}.items()
+}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "forecast", "description": "Degrees.", "parameters": PARAMETERS}}]
+ARGUMENTS = {"city": "Tromsø, north", "code": "7", "days": 7, "exact": True}
+CALL = {"type": "function", "id": "call12345", "function": {"name": "forecast", "arguments": ARGUMENTS}}
+ASK = [user("Is it cold?")]
+HERMES = '<tool_call>{"name":"forecast","arguments":{"city":"Oslo"}}</tool_call>'
+REASONERS = ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe", "glm5", "deepseekv4_1_flash", "gptoss", "gemma4"]
+REASONERS += ["mistral_medium_3_5", "lfm2_2_5"]
+FAMILIES = [*REASONERS, "qwen2_5", "qwen3_coder", "deepseekv3_v4", "llama3_1", "llama3_2"]
+renderer_for = cache(templates.renderer_for)
+
+
+def encode(renderer, text):
+    return renderer.tokenizer.encode(text, add_special_tokens=False)
+
+
+def spelt(renderer, text):
+    """A letter at a time, which is not how the tokenizer splits "the"."""
+    return [token for letter in text for token in encode(renderer, letter)]
+
+
+def play(renderer, messages, sampled, tools=None, earlier=(), stop=None):
+    ids = encode(renderer, sampled) if isinstance(sampled, str) else sampled
+    prompt = renderer.prompt_ids(messages, tools, LIMIT, earlier)
+    text = renderer.decode(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
+    text = text.partition(stop)[0] if stop else text
+    message, errors = renderer.parse(prompt, ids, text, tools)
+    reply = Reply(text, message, "stop", prompt, ids, [], errors)
+    return Turn(messages, tools or [], Request(prompt, 99, stop_ids=renderer.stop_ids), Completion(ids), reply, True)
+
+
+def whole(turn):
+    return turn.request.prompt_ids + turn.completion.token_ids
+
+
+def written(renderer, message):
+    """The message as supervised training teaches the model to write it."""
+    (sequence,) = renderer.training_sequences([*ASK, message], TOOLS, templates.ASSISTANT, {})
+    return renderer.decode(next(runs(sequence))[1])
+
+
+def calling(name):
+    return written(renderer_for(name), assistant("", "Ask the sky." if name in REASONERS else None, tool_calls=[CALL]))
+
+
+def result_of(turn):
+    (call,) = turn.reply.message["tool_calls"]
+    return {"role": "tool", "name": "forecast", "tool_call_id": call["id"], "content": "minus nine"}
+
+
+def calls_of(message):
+    functions = [call["function"] for call in message.get("tool_calls", [])]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+def parsed(name, text, tools=TOOLS):
+    reply = play(renderer_for(name), ASK, text, tools).reply
+    return reply.message, reply.tool_errors
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_what_the_template_writes_is_parsed_back(name):
+    reasoning = "Ask the sky." if name in REASONERS else None
+    message, errors = parsed(name, calling(name))
+    assert (calls_of(message), errors) == ([("forecast", ARGUMENTS)], [])
+    assert (message["content"], message.get("reasoning_content")) == ("", reasoning)
+    answer = assistant("Very cold.", None if name == "gemma4" else reasoning)  # it writes reasoning only with a call
+    assert parsed(name, written(renderer_for(name), answer)) == (answer, [])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_cut_anywhere_is_never_a_different_call(name):
+    renderer, text = renderer_for(name), calling(name)
+    prompt = renderer.prompt_ids(ASK, TOOLS, LIMIT)
+    for cut in range(len(text)):
+        message, _ = renderer.parse(prompt, [], text[:cut], TOOLS)
+        assert calls_of(message) in ([], [("forecast", ARGUMENTS)])
+        assert ("Tromsø" in text[:cut]) == ("Tromsø" in str(message))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ('{"name": "forecast", "arguments": {', "not valid JSON"),
+        ('{"arguments": {}}', '"name"'),
+        ('{"name": "forecast", "arguments": [1]}', "must be a JSON object"),
+        ('{"name": "forecast", "city": "Oslo"}', '"city" must go inside'),
+        ('{"name": "forecast", "arguments": {"days": NaN}}', "not finite"),
+        ('{"name": "forecast", "arguments": {"city": "\\ud800"}}', "no character"),
+        pytest.param("[" * 5000, "could not be read", id="deep"),
+    ],
+)
+def test_a_malformed_call_stays_in_the_content_beside_a_good_one(body, cause):
+    message, (error,) = parsed("qwen2_5", f"Look: <tool_call>{body}</tool_call>{HERMES} Done.")
+    assert message["content"] == f"Look: <tool_call>{body}</tool_call> Done." and cause in error
+    assert calls_of(message) == [("forecast", {"city": "Oslo"})]
+
+
+def test_edges_of_parsing():
+    assert parsed("qwen3", " Plain.\n") == (assistant(" Plain.\n"), [])
+    assert parsed("qwen3_5_think", "Still think") == (assistant("", "Still think"), [])
+    assert parsed("smollm2", "<think>a</think>b", None) == (assistant("<think>a</think>b"), [])
+    assert parsed("llama3_1", '{"name": "Ada"}', None) == (assistant('{"name": "Ada"}'), [])
+    quoting = parsed("qwen2_5", HERMES.replace("Oslo", "</tool_call>"))[0]
+    assert calls_of(quoting) == [("forecast", {"city": "</tool_call>"})]
+    twice = parsed("qwen2_5", HERMES * 2)[0]
+    assert len({call["id"] for call in twice["tool_calls"]}) == 2 and twice == parsed("qwen2_5", HERMES * 2)[0]
+
+
+def test_a_named_parser_reads_plain_text_tags_and_is_saved(tmp_path):
+    renderer = build_renderer(RendererConfig(tool_parser="hermes"), tokenizer_for(source("smollm2")), frozenset())
+    renderer.tokenizer.save_pretrained(tmp_path)
+    loaded = Renderer(AutoTokenizer.from_pretrained(tmp_path))
+    turn = play(loaded, ASK, HERMES + "<|im_end|>", TOOLS)
+    assert calls_of(turn.reply.message) == [("forecast", {"city": "Oslo"})]
+    prompt = loaded.prompt_ids([*ASK, turn.reply.message, result_of(turn)], TOOLS, LIMIT, [turn])
+    assert prompt == whole(turn) + encode(loaded, "\n<|im_start|>tool\nminus nine<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_an_unknown_format_is_read_with_the_tokenizers_response_template():
+    tokenizer = tokenizer_for(source("smollm2"))
+    calls = {"open": "<do>", "close": "</do>", "content": "json", "repeats": True}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls, "content": {}}}
+    renderer = Renderer(tokenizer)
+    reply = play(renderer, ASK, 'Now.<do>{"name": "forecast", "arguments": {"days": 1}}</do>', TOOLS).reply
+    assert (reply.message["content"], calls_of(reply.message)) == ("Now.", [("forecast", {"days": 1})])
+    reply = play(renderer, ASK, "<do>{</do>", TOOLS).reply
+    assert reply.message == assistant("<do>{</do>") and len(reply.tool_errors) == 1
+
+
+def through_openai(reply):
+    return ChatCompletionMessage.model_validate(reply.message | {"content": reply.message["content"] or None}).to_dict(
+        exclude_unset=False
+    )
+
+
+@pytest.mark.parametrize("returned", [lambda reply: reply.message, lambda reply: assistant(reply.text), through_openai])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_tool_loop_keeps_the_sampled_ids(name, returned):
+    renderer, text = renderer_for(name), calling(name)
+    # The same call, with a split and with spaces that are not the template's.
+    respaced = text.replace('": ', '":  ').replace("days:", "days: ").replace(", days", ",  days")
+    for tag in ("<parameter=days", "<arg_key>days", f'<{BAR}DSML{BAR} parameter name="days'):
+        respaced = respaced.replace(tag, f" {tag}")
+    assert respaced != text
+    for sampled in (text, respaced):
+        before, _, after = sampled.partition("north")
+        ids = encode(renderer, before) + spelt(renderer, "north") + encode(renderer, after)
+        messages, turns, reference = ASK, [], ASK
+        for _ in range(2):
+            turns.append(turn := play(renderer, messages, ids, TOOLS, turns))
+            messages = [*messages, returned(turn.reply), result_of(turn)]
+            reference = [*reference, turn.reply.message, result_of(turn)]
+        last = play(renderer, messages, ids, TOOLS, turns)
+        prompt, expected = last.request.prompt_ids, renderer.decode(renderer.prompt_ids(reference, TOOLS, LIMIT))
+        assert all(prompt[: len(whole(turn))] == whole(turn) for turn in turns)
+        assert renderer.decode(prompt) == expected.replace(text, sampled)
+        bodies = renderer.latest_bodies(last, "tool")
+        assert renderer.decode([prompt[index] for index in bodies]) == "minus nine" and bodies[0] >= len(whole(turn))
+
+
+@pytest.mark.parametrize(
+    ("name", "sampled", "stop", "rest"),
+    [
+        ("smollm2", "the en", None, "<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n"),
+        ("smollm2", "the end. A", ".", "<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n"),
+        ("smollm2", "the end<eos>", None, "<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n"),
+        (
+            "gemma3",
+            " the end \n<end_of_turn>",
+            None,
+            "\n<start_of_turn>user\nMore.<end_of_turn>\n<start_of_turn>model\n",
+        ),
+        ("glm4moe", "the end <|user|>", None, "\nMore.<|assistant|>"),
+        ("glm4moe", "the en", None, "<|user|>\nMore.<|assistant|>"),
+    ],
+)
+def test_a_turn_is_ended_once(name, sampled, stop, rest):
+    renderer = renderer_for(name)
+    before, _, after = sampled.partition("the")
+    ids = encode(renderer, before) + spelt(renderer, "the") + encode(renderer, after)
+    turn = play(renderer, ASK, ids, stop=stop)
+    prompt = renderer.prompt_ids([*ASK, turn.reply.message, user("More.")], None, LIMIT, [turn])
+    assert prompt == whole(turn) + encode(renderer, rest)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "nemotron_3_nano"])
+def test_stripped_reasoning_is_a_branch(name):
+    renderer = renderer_for(name)
+    turn = play(renderer, ASK, written(renderer, assistant("Very cold.", "Below zero.")), TOOLS)
+    expected = renderer.prompt_ids([*ASK, assistant("Very cold.", "Below zero."), user("More.")], TOOLS, LIMIT)
+    assert "Below zero." not in renderer.decode(expected)
+    for returned in (turn.reply.message, assistant(turn.reply.text)):
+        assert renderer.prompt_ids([*ASK, returned, user("More.")], TOOLS, LIMIT, [turn]) == expected
+
+
+def test_an_edit_keeps_the_longest_turn_that_is_still_a_prefix():
+    renderer = renderer_for("qwen2_5")
+    ids = spelt(renderer, "the end") + encode(renderer, "<|im_end|>")
+    first = play(renderer, ASK, ids)
+    second = play(renderer, [*ASK, first.reply.message, user("More.")], ids, earlier=[first])
+    overflowed = Turn(ASK, [], Request([], 0), Completion(), Reply("", assistant(""), "context", [], [], []), False)
+    earlier = [second, overflowed, first]
+    for reply, kept in (("the end", second), ("the start", first)):
+        messages = [*second.messages, assistant(reply), user("Again.")]
+        prompt = renderer.prompt_ids(messages, None, LIMIT, earlier)
+        assert prompt[: len(whole(kept))] == whole(kept)
+        assert renderer.decode(prompt) == renderer.decode(renderer.prompt_ids(messages, None, LIMIT))
+    assert renderer.prompt_ids(messages, TOOLS, LIMIT, earlier) == renderer.prompt_ids(messages, TOOLS, LIMIT)
+
+
+def test_a_huge_result_is_neither_rendered_nor_tokenised():
+    renderer = Renderer(
+        tokenizer_for("{{ raise_exception('Seen.') if messages[-1].content | length > 999 }}" + source("smollm2"))
+    )
+    turn = play(renderer, ASK, "Yes.<|im_end|>")
+    assert renderer.prompt_ids([*ASK, turn.reply.message, user("x" * 10**6)], None, 100, [turn]) is None
+
+
+def test_latest_bodies_are_those_of_one_role_since_the_last_reply():
+    renderer = renderer_for("qwen2_5")
+    results = [{"role": "tool", "content": content} for content in ("one", "", "two")]
+    turn = play(renderer, [*ASK, assistant("Wait."), *results, user("Well?")], "Yes.")
+    for role, text in (("tool", "onetwo"), ("user", "Well?"), ("system", "")):
+        assert renderer.decode([turn.request.prompt_ids[i] for i in renderer.latest_bodies(turn, role)]) == text
