@@ -1,6 +1,6 @@
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ramet.options import ImportPath, Marker, Options
 
@@ -16,16 +16,45 @@ class SharedEnvConfig(Options):
     """The keys that a group of sources may set for all of them."""
 
     timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
+    retries: NonNegativeInt = 0
+    """How often an episode that ends in an error is run again, with the same seeds."""
 
 
 class EnvConfig(SharedEnvConfig):
-    id: Annotated[ImportPath, Marker.FIXED]
+    id: Annotated[ImportPath | None, Marker.FIXED] = None
     """`file.py:object` or `module:object`: an `Environment`, or a function that returns one."""
     args: Annotated[dict[str, Any], Marker.FIXED] = Field(default_factory=dict)
     """Keyword arguments for that function."""
+    taskset: Annotated[dict[str, Any] | None, Marker.FIXED] = None
+    """In place of `id`: a verifiers taskset, as its `id` and its own keys. `args` are then verifiers' other keys."""
+    agent: Annotated[dict[str, Any], Marker.FIXED] = Field(default_factory=dict)
+    """With `taskset`: verifiers' keys for its agent, such as `harness.id`, `runtime.type` and `max_turns`."""
     workers: NonNegativeInt = 1
     """Processes that run the rollouts. 0 runs them in the launcher, for a debugger."""
     max_inflight: PositiveInt | None = None
     """The most episodes of this source at a time."""
     max_outage: PositiveFloat = 1800
     """Seconds for which a source that worked may fail throughout, before the run ends."""
+
+    @model_validator(mode="after")
+    def _names_one_environment(self) -> Self:
+        if self.id is None and self.taskset is None:
+            raise ValueError("Set env.id to an environment, or env.taskset.id to a verifiers taskset.")
+        if self.id is not None and self.taskset is not None:
+            raise ValueError("Set env.id or env.taskset, not both. To pair a verifiers Env with it, set env.args.id.")
+        if self.taskset is None:
+            if self.agent:
+                raise ValueError("env.agent is for a verifiers taskset, and env.taskset is not set.")
+        elif not isinstance(name := self.taskset.get("id"), str) or not name:
+            raise ValueError("env.taskset.id must name the package of a verifiers taskset.")
+        elif misplaced := sorted(self.args.keys() & {"taskset", "agent"}):
+            raise ValueError(f"Write env.args.{misplaced[0]} as env.{misplaced[0]}.")
+        return self
+
+    @property
+    def target(self) -> tuple[str, dict[str, Any]]:
+        """What a worker imports, and the arguments that it calls it with."""
+        if self.id is None:
+            table = self.args | {"taskset": self.taskset} | ({"agent": self.agent} if self.agent else {})
+            return "ramet.env.verifiers_source:environment", {"table": table}
+        return self.id, self.args
