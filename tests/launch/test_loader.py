@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import AliasChoices, Field, SecretStr, model_validator
 
+from ramet.env.config import EnvConfig
 from ramet.errors import UserError
 from ramet.launch.loader import describe, fixed_changes, load_arguments, load_dict
 from ramet.options import ImportPath, Location, Marker, Options
@@ -303,3 +304,48 @@ def test_fixed_changes(command, changes):
     assert fixed_changes(stored, load(command, a=SOURCES)) == changes
     del stored["seed"], stored["optim"]["lr"], stored["lora"]
     assert fixed_changes(stored, load(command, a=SOURCES)) == changes
+
+
+class OneEnv(Options):
+    env: EnvConfig
+
+
+@pytest.fixture
+def builtin_env(tmp_path):
+    def load(args, *flags, env_id="dataset"):
+        (tmp_path / "run.toml").write_text(f'[env]\nid = "{env_id}"\n{args}\n')
+        return load_arguments(OneEnv, ["@", str(tmp_path / "run.toml"), *flags])
+
+    return load
+
+
+def test_a_built_ins_args_have_types_and_paths_beside_their_file(builtin_env, tmp_path):
+    (tmp_path / "rows.csv").touch()
+    written = 'args = { name = "rows.csv", subset = "main", reward = [{ function = "mine.py:brief" }] }'
+    flags = "--env.args.split 2024 --env.args.subset None --env.args.system-prompt true --env.args.reward.0.weight .5"
+    config = builtin_env(written, *flags.split())
+    args, reward = config.env.args, config.env.args["reward"][0]
+    assert (args["name"], reward["function"]) == (str(tmp_path / "rows.csv"), f"{tmp_path}/mine.py:brief")
+    assert (args["split"], args["subset"], args["system_prompt"], reward["weight"]) == ("2024", None, "true", 0.5)
+    assert load_dict(OneEnv, config.model_dump(mode="json")) == config
+    changed = builtin_env(written, *flags.split(), "--env.args.split", "test")
+    assert fixed_changes(config.model_dump(mode="json"), changed) == ['env.args.split: "2024" -> "test"']
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("", "env.args: name is required."),
+        ('args.nmae = "a"', "line 3: env.args.nmae: unknown option. Did you mean env.args.name?"),
+        ('args.answer = "a"', "line 3: env.args.answer: unknown option. Did you mean env.args.columns.answer?"),
+        ('args = { name = "a", reward = "maths" }', 'or a list, not "maths". Did you mean "math"?'),
+        ('args = { name = "a", reward = [{ function = "math", wieght = 2 }] }', "mean env.args.reward[0].weight?"),
+        ('args = { name = "a", reward = [{ function = "f1" }] }', '"module:function", not "f1".'),
+        ('args = { name = "a", reward = [] }', "line 3: env.args: `reward` must list at least one function."),
+        ("args = 3", "line 3: env.args: must be a table, not 3."),
+    ],
+)
+def test_a_mistake_in_a_built_ins_args_names_its_file_and_key(builtin_env, args, message):
+    with pytest.raises(UserError) as raised:
+        builtin_env(args)
+    assert "run.toml" in str(raised.value) and str(raised.value).endswith(message)

@@ -1,11 +1,12 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from ramet.env.policy import Policy
 from ramet.errors import UserError
-from ramet.records import Task
+from ramet.records import Task, Transcript
 from ramet.user_code import import_object, user_traceback
 
 
@@ -16,6 +17,11 @@ class Environment:
     tasks: Sequence[Task] | Callable[[], Iterable[Task]]
     """JSON-like dicts: a sequence, which is indexed lazily, or a function that returns a fresh iterator."""
     rollout: Callable[[Task, Policy], Awaitable[Any]]
+    """Returns a number, a dict of numbers by seat, or a `Result`."""
+    score_group: Callable[[Task, list[Transcript]], Awaitable[Sequence[Any]]] | None = None
+    """Given a task and its successful episodes, returns what each rollout would have, had it seen the others."""
+    setup: AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]] | None = None
+    """Entered once in each worker, before its first rollout, and left when the worker stops."""
 
     def __post_init__(self) -> None:
         indexable = hasattr(self.tasks, "__len__") and hasattr(self.tasks, "__getitem__")
@@ -27,6 +33,11 @@ class Environment:
 
 
 def load_environment(path: str, args: dict[str, Any]) -> Environment:
+    if "." not in path and ":" not in path:
+        from ramet.env.builtin.config import find_builtin  # other workers start without pydantic
+
+        builtin = find_builtin(path)
+        return import_object(builtin.builder)(builtin.args.model_validate(args))
     found = import_object(path)
     if isinstance(found, Environment) and args:
         raise UserError(f"env.args is set, but {path} is an Environment and not a function that could take them.")

@@ -29,6 +29,7 @@ class _Place:
 
 
 def explain(error: ValidationError, tree: Node, root: Shape) -> str:
+    """`tree` is the whole config, or a table of it that has a schema of its own."""
     located = [(_locate(details["loc"], root), details) for details in error.errors()]
     # A misspelt key is also a missing one.
     if any(details["type"] == "extra_forbidden" for _, details in located):
@@ -41,7 +42,7 @@ def explain(error: ValidationError, tree: Node, root: Shape) -> str:
         if details["type"] in ("value_error", "assertion_error"):
             sentence = str(details["ctx"]["error"])
             origin = _find_origin(place.key, tree)
-            mistakes.setdefault(sentence, f"{origin}: {sentence}" if place.key else sentence)
+            mistakes.setdefault(sentence, f"{origin}: {sentence}" if origin.key else sentence)
             mistakes.setdefault(origin, "")
         elif details["type"] == "missing":
             message = _missing(place, tree)
@@ -96,7 +97,9 @@ def _find_node(key: Key, tree: Node) -> Node | None:
 
 def _find_origin(key: Key, tree: Node) -> Origin:
     node = _find_node(key, tree)
-    return node.origin if node else Origin(key)
+    if node:
+        return node.origin
+    return tree.origin if tree.origin.key else Origin(key)
 
 
 def _missing(place: _Place, tree: Node) -> str:
@@ -104,8 +107,8 @@ def _missing(place: _Place, tree: Node) -> str:
     key, shape = place.key, place.shape
     while name := next((name for name, info in shape.fields().items() if info.is_required()), None):
         key, shape = (*key, name), shape.child(name)
-    if table is None or table.origin.file is None or len(place.key) == 1:
-        return f"{Origin(key)} is required."
+    if table is None or table.origin.file is None or not table.origin.key:
+        return f"{Origin((*tree.origin.key, *key))} is required."
     return f"{table.origin}: {Origin(key[len(place.key) - 1 :])} is required."
 
 
@@ -166,19 +169,19 @@ def _unknown_key(place: _Place, tree: Node, root: Shape) -> str:
     if "." in name:
         return f'{origin}: "{name}" is one key with a dot in it. Write it as nested tables.'
     siblings = list(place.table.fields(place.tag))
-    meant = _nearest_key(table_key, name, below, siblings, root)
+    meant = _nearest_key(table_key, name, below, siblings, list(_all_keys(root, tree.origin.key)))
     if meant:
         return f"{origin}: unknown option. Did you mean {origin.spell(meant)}?"
     return f"{origin}: unknown option. Valid here: {', '.join(siblings)}."
 
 
-def _nearest_key(table: Key, name: str, below: Key, siblings: list[str], root: Shape) -> Key | None:
+def _nearest_key(table: Key, name: str, below: Key, siblings: list[str], keys: list[Key]) -> Key | None:
     """A slip of the pen in this table, else the same key in another table, else a looser likeness of either."""
     name = name.lower().replace("-", "_")
     if close := get_close_matches(name, siblings, n=1, cutoff=0.8):
         return (*table, close[0], *below)
     written = Origin().spell((*table, name, *below))
-    keys = sorted(_all_keys(root), key=lambda key: -SequenceMatcher(None, written, ".".join(key)).ratio())
+    keys = sorted(keys, key=lambda key: -SequenceMatcher(None, written, Origin().spell(key)).ratio())
     # A key of every list item is a worse guess than the default that they share.
     keys.sort(key=lambda key: "<name>" in key)
     if moved := [key for key in keys if key[-1 - len(below) :] == (name, *below)]:
@@ -186,11 +189,11 @@ def _nearest_key(table: Key, name: str, below: Key, siblings: list[str], root: S
     if close := get_close_matches(name, siblings, n=1):
         return (*table, close[0], *below)
     last = str(below[-1]) if below else name
-    close = get_close_matches(last, [key[-1] for key in keys], n=1, cutoff=0.8)
+    close = get_close_matches(last, [str(key[-1]) for key in keys], n=1, cutoff=0.8)
     return next((key for key in keys if key[-1] in close), None)
 
 
-def _all_keys(shape: Shape, key: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _all_keys(shape: Shape, key: Key) -> Iterator[Key]:
     if inner := shape.item or shape.entry:
         yield from _all_keys(inner, (*key, "<name>"))
     for name in shape.fields():

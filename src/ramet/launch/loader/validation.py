@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from ramet.env.builtin.config import BUILTINS
+from ramet.env.config import EnvConfig
 from ramet.errors import UserError
 from ramet.launch.loader.messages import explain, wrong_type_name, wrong_value
 from ramet.launch.loader.shapes import TYPE_KEY, Shape, shape_of
@@ -51,7 +53,17 @@ def _resolve_table(node: Node, shape: Shape) -> dict[str, Any]:
     if shape.discriminated and tag not in list(shape.members):
         raise UserError(wrong_type_name(node.value[TYPE_KEY], shape))
     table = {key: _resolve(child, shape.child(key, tag)) for key, child in node.value.items()}
+    if EnvConfig in shape.models and (builtin := BUILTINS.get(table.get("id", ""))):
+        table["args"] = _builtin_args(builtin.args, node)
     return table | {TYPE_KEY: str(tag)} if shape.discriminated else table
+
+
+def _builtin_args(schema: type[BaseModel], env: Node) -> dict[str, Any]:
+    """`env.args` is a free table while files and flags are merged: only then is `env.id`, and so its schema, known."""
+    args = env.value.get("args") or Node({}, env.origin / "args")
+    # Among a schema's keys, a flag's dashes stand for underscores.
+    args.value = {key.replace("-", "_") if child.origin.flag else key: child for key, child in args.value.items()}
+    return validate(schema, args).model_dump(mode="json")
 
 
 def _is_right_kind(value: Any, shape: Shape) -> bool:

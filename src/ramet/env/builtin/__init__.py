@@ -1,0 +1,1 @@
+"""Environments that need no code. Each module is imported only by the workers that run it."""

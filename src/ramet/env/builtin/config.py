@@ -1,0 +1,119 @@
+"""The built-in environments' names, and the `env.args` of each."""
+
+from collections import Counter
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from ramet.errors import UserError
+from ramet.options import ImportPath, Location, Options
+
+ANSWER_CHECKS = ("exact", "math")
+"""The rewards that compare a reply with the answer column."""
+TASKS_PER_SEED = 1_000_000
+
+
+class RewardConfig(Options):
+    function: ImportPath
+    """`exact`, `math`, `file.py:function` or `module:function`."""
+    weight: float = 1.0
+    name: str | None = Field(None, min_length=1)
+    """The part that it is logged as. Unset, it is the function's name."""
+    conversational: bool | None = None
+    """Whether a function written for TRL gets messages or strings. Unset, it gets the form that the prompt has."""
+
+    @property
+    def part(self) -> str:
+        return self.name or self.function.replace(":", ".").rpartition(".")[2]
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: str) -> str:
+        if function not in ANSWER_CHECKS and "." not in function and ":" not in function:
+            raise ValueError(f'must be "exact", "math", "file.py:function" or "module:function", not "{function}".')
+        return function
+
+
+class DatasetColumns(Options):
+    prompt: str | None = None
+    """A user's text, or messages. Unset, it is the first of `prompt`, `question` and `problem` that exists."""
+    answer: str | None = None
+    """What `exact` and `math` compare with. Unset, it is `answer`."""
+
+
+class DatasetArgs(Options):
+    name: Location = Field(min_length=1)
+    """A file, a folder or a hub id."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub dataset."""
+    subset: str | None = None
+    """A hub dataset's configuration, or a subfolder."""
+    split: str | None = None
+    """Unset, it is `train`."""
+    columns: DatasetColumns = Field(default_factory=DatasetColumns)
+    system_prompt: str | None = None
+    reward: Literal["exact", "math"] | list[RewardConfig] = "exact"
+    """One check of the answer, or functions whose weighted values are summed."""
+
+    @property
+    def rewards(self) -> list[RewardConfig]:
+        return [RewardConfig(function=self.reward)] if isinstance(self.reward, str) else self.reward
+
+    @model_validator(mode="after")
+    def _parts_differ(self) -> Self:
+        if not self.rewards:
+            raise ValueError("`reward` must list at least one function.")
+        [(part, count)] = Counter(reward.part for reward in self.rewards).most_common(1)
+        if count > 1:
+            raise ValueError(f"Two reward functions would be logged as {part!r}. Give one of them a `name`.")
+        return self
+
+
+class ReasoningGymArgs(Options):
+    name: str | list[str]
+    """A generator, or several that take turns."""
+    size: Annotated[int, Field(ge=1, le=TASKS_PER_SEED)] = 1000
+    """Tasks, over all the generators."""
+    seed: NonNegativeInt = 0
+    """Each seed draws its tasks independently of the others."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The generators' own settings. Each goes to the generators that have it."""
+    system_prompt: str | None = "End your reply with the final answer alone, between <answer> and </answer>."
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name] if isinstance(self.name, str) else self.name
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if not self.names or len(set(self.names)) < len(self.names):
+            raise ValueError("`name` must list at least one generator, and each once.")
+        if misplaced := sorted(self.options.keys() & {"size", "seed"}):
+            raise ValueError(f"Set `{misplaced[0]}` beside `options`, not in it.")
+        return self
+
+
+class Builtin(NamedTuple):
+    args: type[Options]
+    builder: str
+    """The import path of a function from those arguments to an `Environment`."""
+
+
+BUILTINS = {
+    "dataset": Builtin(DatasetArgs, "ramet.env.builtin.dataset:build"),
+    "reasoning-gym": Builtin(ReasoningGymArgs, "ramet.env.builtin.gym:build"),
+}
+
+
+def find_builtin(env_id: str) -> Builtin:
+    if env_id not in BUILTINS:
+        raise UserError(
+            f"There is no built-in environment {env_id!r}.{did_you_mean(env_id, list(BUILTINS))} "
+            f"The built-in ones are: {', '.join(BUILTINS)}. Name your own as 'file.py:name' or 'module:name'."
+        )
+    return BUILTINS[env_id]
+
+
+def did_you_mean(word: str, valid: list[str]) -> str:
+    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(word, valid, n=1))

@@ -1,0 +1,282 @@
+"""The built-in environments, played by a policy whose replies are given."""
+
+import asyncio
+import csv
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import ramet
+from ramet.env.config import EnvConfig
+from ramet.env.environment import load_environment
+from ramet.env.results import BadReward
+from ramet.errors import UserError
+from ramet.launch.loader import load_dict
+from ramet.records import Reply
+from tests.runs import lines, rl_config
+
+FUNCTIONS = """
+import asyncio
+
+def length(task, reply):
+    return len(reply.text)
+
+async def level(task, reply):
+    await asyncio.sleep(0)
+    return task["level"]
+
+def spy(prompts, completions, log_extra, log_metric, trainer_state, **columns):
+    log_extra("seen", [{"prompts": prompts, "completions": completions, **columns}])
+    log_metric("calls", 1)
+    return [0.5] * len(completions)
+
+async def hard_only(completions, level, **kwargs):
+    return [2.0 if value > 1 else None for value in level]
+
+def by_step(completions, trainer_state, **kwargs):
+    return [trainer_state.global_step]
+
+def scalar(completions):
+    return 1.0
+
+def not_a_number(task, reply):
+    return float("nan")
+
+def needs_solution(completions, solution, **kwargs):
+    return [1.0]
+
+def one_argument(text):
+    return 1.0
+"""
+ROW = {"question": "2 + 2?", "answer": "4", "level": 1}
+USER = {"role": "user", "content": "2 + 2?"}
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def load(env_id, **args):
+    config = load_dict(EnvConfig, {"id": env_id, "args": args})
+    return load_environment(config.id, config.args)
+
+
+async def play(env, text, index=0, reasoning=""):
+    """The result, and the messages that the model was given."""
+    asked = []
+
+    async def chat(messages):
+        asked.extend(messages)
+        return Reply(reasoning + text, {"role": "assistant", "content": text}, "stop", [1], [7, 8], [0.0, 0.0])
+
+    return await env.rollout(env.tasks[index], SimpleNamespace(chat=chat)), asked
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    def make(*rows, **args):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return load("dataset", name=tmp_path / "rows.jsonl", **args)
+
+    return make
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "rewards.py").write_text(FUNCTIONS)
+    return lambda name, **keys: {"function": f"{tmp_path / 'rewards.py'}:{name}", **keys}
+
+
+async def test_exact_reads_the_reply_without_its_reasoning_and_the_task_keeps_every_column(dataset):
+    row = ROW | {"answer": 4, "id": "a", "demonstration": "Count."}
+    env = dataset(row, system_prompt="Be brief.")
+    result, asked = await play(env, " 4\n", reasoning="<think>5?</think>")
+    assert (result.reward, result.parts, result.passed, asked) == (1, {"exact": 1}, True, [SYSTEM, USER])
+    assert (await play(env, "44"))[0].reward == 0
+    assert list(env.tasks) == [row]
+
+
+async def test_a_csv_file_may_have_a_title_and_messages(tmp_path):
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["My sums", ""], ["Input", "Gold"], [json.dumps([SYSTEM, USER]), "007"]])
+    env = load("dataset", name=tmp_path / "rows.csv", columns={"prompt": "input", "answer": "gold"})
+    result, asked = await play(env, "007")
+    assert (result.reward, asked) == (1, [SYSTEM, USER])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("It costs $3, so 9 * 2 = $<<9*2=18>>18, not $5.\n#### 42", "So she has 42 eggs.", "She makes $18."),
+        ("#### 1,080", "The total is 1080.", "80"),
+        ("#### -3", "The answer is 5, I guess.\n#### -3", "#### 3"),
+        ("12", "#### 1. Add\nThat gives 12.", "#### 12. Add\nThat gives 7."),
+        (r"2\sqrt{3}", r"\boxed{\sqrt{12}}", "2"),
+        (r"Halve $1$ to get $\boxed{\frac{1}{2}}$.", "It is 0.5", "1"),
+        ("The answer is 42", "42", "41"),
+        (0.00001, r"$\frac{1}{100000}$", "1"),
+        (0, "0", ""),
+    ],
+)
+async def test_math(dataset, answer, right, wrong):
+    env = dataset(ROW | {"answer": answer}, reward="math")
+    assert [(await play(env, text))[0].reward for text in (right, wrong)] == [1, 0]
+
+
+async def test_math_works_off_the_main_thread(dataset):
+    result, _ = await asyncio.to_thread(lambda: asyncio.run(play(dataset(ROW, reward="math"), "It is 4.")))
+    assert result.reward == 1
+
+
+async def test_an_answer_without_math_is_an_error_and_not_a_zero(dataset):
+    with pytest.raises(BadReward, match="no number or formula"):
+        await play(dataset(ROW | {"answer": "nobody knows"}, reward="math"), "4")
+
+
+async def test_functions_are_weighted_and_none_does_not_apply(dataset, mine):
+    rewards = [{"function": "exact", "weight": 0.5}, mine("length", weight=-0.25), mine("level"), mine("hard_only")]
+    env = dataset(ROW, ROW | {"level": 3}, reward=rewards)
+    (easy, _), (hard, _) = await play(env, "4"), await play(env, "five", index=1)
+    assert (easy.reward, easy.parts, easy.passed) == (0.5 - 0.25 + 1, {"exact": 1, "length": 1, "level": 1}, True)
+    assert (hard.reward, hard.parts["hard_only"], hard.passed) == (-1 + 3 + 2, 2, False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "keys", "as_messages"),
+    [("2 + 2?", {}, False), ([USER], {}, True), ("2 + 2?", {"conversational": True}, True)],
+)
+async def test_a_trl_function_gets_what_grpo_trainer_passes(dataset, mine, prompt, keys, as_messages):
+    env = dataset({"prompt": prompt, "level": 1}, {"prompt": prompt, "rare": 2}, reward=[mine("spy", **keys)])
+    result, _ = await play(env, "4")
+    assert (result.reward, result.metrics) == (0.5, {"calls": 1})
+    assert result.info["seen"] == {
+        "prompts": [[USER] if as_messages else "2 + 2?"],
+        "completions": [[{"role": "assistant", "content": "4"}] if as_messages else "4"],
+        "completion_ids": [[7, 8]],
+        "level": [1],
+        "rare": [None],
+    }
+
+
+async def test_trls_own_reward_runs_unchanged(dataset):
+    env = dataset({"prompt": [USER]}, reward=[{"function": "trl.rewards:think_format_reward"}])
+    assert [(await play(env, "4", reasoning=r))[0].reward for r in ("<think>Hm.</think>", "")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("hard_only", "Every reward function returned None"),
+        ("by_step", "trainer_state.global_step"),
+        ("scalar", "one reward per completion"),
+        ("not_a_number", "'not_a_number' is nan"),
+    ],
+)
+async def test_a_reward_that_cannot_be_computed_is_an_error(dataset, mine, function, message):
+    env = dataset(ROW, reward=[mine(function)])
+    with pytest.raises(UserError, match=message):
+        await play(env, "4")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"), [("needs_solution", "'solution'.*answer"), ("one_argument", r"must take \(task, reply\)")]
+)
+def test_a_function_that_cannot_be_called_is_refused_at_load(dataset, mine, function, message):
+    with pytest.raises(UserError, match=message):
+        dataset(ROW, reward=[mine(function)])
+
+
+@pytest.mark.parametrize(
+    ("second", "args", "message"),
+    [
+        ({"question": "Why?"}, {}, ":2: the column 'answer' is empty"),
+        (ROW | {"question": " "}, {}, ":2: the column 'question' is empty"),
+        (ROW | {"answer": 1.5}, {}, ":2: the column 'answer' must be text"),
+        (ROW | {"question": [{"content": "Why?"}]}, {}, ':2: in message 1 .* no "role"'),
+        (ROW | {"question": [USER, {"role": "assistant", "content": "4"}]}, {}, ":2: .* ends with the assistant"),
+        (ROW | {"question": [SYSTEM, USER]}, {"system_prompt": "Ramble."}, ":2: .* two different system prompts"),
+        (ROW, {"columns": {"answer": "gold"}}, ':1: there is no column "gold".*columns.answer.*"level"'),
+    ],
+)
+def test_a_bad_row_is_named_at_load(dataset, second, args, message):
+    with pytest.raises(UserError, match=f"rows.jsonl{message}"):
+        dataset(ROW, second, **args)
+
+
+async def test_reasoning_gym_gives_the_librarys_tasks_in_turn():
+    import reasoning_gym
+
+    env = load("reasoning-gym", name=["chain_sum", "leg_counting"], size=5, options={"max_terms": 2})
+    sums = reasoning_gym.create_dataset("chain_sum", seed=0, max_terms=2)
+    legs = reasoning_gym.create_dataset("leg_counting", seed=0)
+    expected = [sums[0], legs[0], sums[1], legs[1], sums[2]]
+    assert [task["question"] for task in env.tasks] == [entry["question"] for entry in expected]
+    result, _ = await play(env, f"I count. <answer>{legs[0]['answer']}</answer>", index=1)
+    assert (result.reward, result.parts) == (1, {"leg_counting": 1})
+    assert (await play(env, sums[0]["answer"]))[0].reward == 1
+    assert (await play(env, "<answer>many</answer>"))[0].reward == 0
+
+
+def test_neighbouring_seeds_share_no_tasks():
+    first, second = (
+        {task["question"] for task in load("reasoning-gym", name="leg_counting", size=20, seed=seed).tasks}
+        for seed in (0, 1)
+    )
+    assert len(first) == 20 and not first & second
+
+
+def test_a_large_seed_suits_a_generator_that_seeds_numpy():
+    assert load("reasoning-gym", name="pool_matrix", seed=20240101).tasks[0]["id"] == "pool_matrix-0"
+
+
+async def test_an_answer_that_the_scorer_cannot_read_is_wrong_and_counted():
+    result, _ = await play(load("reasoning-gym", name="prime_factorization"), "No idea.")
+    assert (result.reward, result.metrics) == (0, {"unreadable": 1})
+
+
+async def test_a_puzzle_without_an_answer_is_scored():
+    env = load("reasoning-gym", name="graph_color", size=1)
+    task = env.tasks[0]
+    assert task["answer"] is None
+    right = json.dumps(task["metadata"]["possible_answer"])
+    assert (await play(env, f"<answer>{right}</answer>"))[0].reward == 1
+    assert (await play(env, "No idea."))[0].reward < 0.1
+
+
+@pytest.mark.parametrize(
+    ("env_id", "args", "message"),
+    [
+        ("datasets", {}, "Did you mean 'dataset'.*dataset, reasoning-gym"),
+        ("reasoning-gym", {"name": "chainsum"}, "Did you mean 'chain_sum'"),
+        ("reasoning-gym", {"name": "chain_sum", "options": {"max_term": 2}}, "Did you mean 'max_terms'"),
+        ("reasoning-gym", {"name": "chain_sum", "options": {"min_terms": 0}}, "chain_sum refuses.*min_terms"),
+    ],
+)
+def test_unknown_names_are_refused(env_id, args, message):
+    with pytest.raises(UserError, match=message):
+        load(env_id, **args)
+
+
+def test_a_missing_extra_says_what_to_install(dataset, monkeypatch):
+    for module in ("math_verify", "reasoning_gym.factory"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=r"pip install 'ramet\[math\]'"):
+        dataset(ROW, reward="math")
+    with pytest.raises(UserError, match=r"pip install 'ramet\[reasoning-gym\]'"):
+        load("reasoning-gym", name="chain_sum")
+
+
+def test_a_worker_imports_no_built_in_until_it_runs_one():
+    script = "import sys, ramet.env.worker; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not [name for name in modules if name.startswith(("ramet.env.builtin", "ramet.data", "sympy"))]
+
+
+def test_a_dataset_trains(model_folder, tmp_path, mine):
+    (tmp_path / "rows.csv").write_text("id,prompt\nfirst,abc\nsecond,def\n")
+    args = {"name": tmp_path / "rows.csv", "reward": [mine("length", weight=0.5)]}
+    sources = [{"name": "rows", "env": {"id": "dataset", "args": args}}]
+    episodes = lines(ramet.run("rl", rl_config(model_folder, tmp_path, sources, max_steps=1)), "episodes")
+    assert {episode["task_id"] for episode in episodes} == {"first", "second"}
+    assert all(episode["reward"] == episode["parts"]["length"] / 2 for episode in episodes)
+    assert any(episode["advantage"] for episode in episodes)
