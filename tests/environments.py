@@ -5,9 +5,10 @@ import os
 import random
 import sys
 import time
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ramet import Environment
+from ramet import Environment, Result
 
 
 async def ask(task, policy):
@@ -87,6 +88,10 @@ def faulty(fault, marker=None, count=8):
                     pass
             case "block":
                 time.sleep(1000)
+            case "flood":
+                flood = {"role": "tool", "content": "x" * 50_000_000}
+                reply = await policy.chat([{"role": "user", "content": "go"}, flood])
+                return float(reply.finish_reason == "context")
             case "hang":
                 try:
                     await asyncio.sleep(1000)
@@ -114,3 +119,71 @@ def judged(down_file, down_at, seconds):
 
 def demonstrated():
     return Environment([task | {"demonstration": "abba"} for task in numbered(20)], ask)
+
+
+def duel(opponent=None, paid=("first", "second")):
+    async def rollout(task, policy):
+        seats = {"first": policy.seat("first"), "second": policy.seat("second", model=opponent)}
+        scores = await asyncio.gather(*(ask(task, seat) for seat in seats.values()))
+        rewards = {"first": scores[0] - scores[1], "second": 5 + scores[1] - scores[0]}
+        return Result({seat: rewards[seat] for seat in paid}, {"gap": 0.5}, {"two": 2}, {"note": {1, 2}}, passed=True)
+
+    return Environment(numbered(100), rollout)
+
+
+def ranked(log):
+    """Scores each episode by its rank in the group, with a judge that `setup` opens."""
+    judge = {}
+
+    @asynccontextmanager
+    async def setup():
+        judge["rank"] = sorted
+        with open(log, "a", buffering=1) as file:
+            print("enter", os.getpid(), file=file)
+            yield
+            print("leave", os.getpid(), file=file)
+
+    async def rollout(task, policy):
+        if policy.episode_id.endswith("-3"):
+            raise KeyError("planted")
+        return Result(await ask(task, policy), metrics={"kept": 1})
+
+    async def score_group(task, episodes):
+        ranks = judge["rank"](episodes, key=lambda episode: episode.replies[0].token_ids)
+        return [ranks.index(episode) for episode in episodes]
+
+    return Environment(numbered(100), rollout, score_group=score_group, setup=setup)
+
+
+def flaky():
+    """Every episode fails at its first attempt."""
+    tried = set()
+
+    async def rollout(task, policy):
+        reward = await ask(task, policy)
+        if policy.episode_id not in tried:
+            tried.add(policy.episode_id)
+            raise ConnectionError
+        return reward
+
+    return Environment(numbered(100), rollout)
+
+
+def named(iterator=False):
+    """Odd tasks are always solved."""
+
+    async def rollout(task, policy):
+        return 1.0 if task["number"] % 2 else 0.5
+
+    tasks = [task | {"id": f"task-{task['number']}"} for task in numbered(200)]
+    return Environment((lambda: iter(tasks)) if iterator else tasks, rollout)
+
+
+def with_feedback():
+    async def rollout(task, policy):
+        messages = [{"role": "user", "content": "go"}, {"role": "tool", "content": "before any reply"}]
+        for answer in ("zzz", "qq", None):
+            messages += [(await policy.chat(messages)).message, {"role": "tool", "content": answer}]
+        return 0.0
+
+    return Environment(numbered(100), rollout)

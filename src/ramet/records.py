@@ -1,8 +1,9 @@
 """The data that passes between packages, and the protocols of the two parts that compute."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -16,19 +17,38 @@ FinishReason = Literal["stop", "length", "context"]
 Outcome = Literal["ok", "timeout", "error", "cancelled", "stale"]
 Kind = Literal["train", "eval"]
 
+DEFAULT_SEAT = "policy"
+
 
 @dataclass(frozen=True)
 class Reply:
     """What `policy.chat` returns."""
 
     text: str
-    """The raw decode, without the end token."""
+    """The raw decode, reasoning included, without the end token."""
     message: Message
-    """The assistant message, to append to the conversation."""
+    """The parsed assistant message, in OpenAI's form, to append to the conversation."""
     finish_reason: FinishReason
     prompt_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
+    tool_errors: list[str] = field(default_factory=list)
+    """What was wrong with each tool call that could not be parsed."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a rollout returns when it has more to say than the reward."""
+
+    reward: float | Mapping[str, float]
+    """A number, or one for each seat."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """What the reward is made of. Logged by name, as `metrics` are."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """Saved with the episode."""
+    passed: bool | None = None
+    """For pass@k. Unset, it is whether the reward is at least 1."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +86,12 @@ class Turn:
     completion: Completion
     reply: Reply
     train: bool
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """Counts, which a remote endpoint reports even though it gives no ids."""
+    seat: str = DEFAULT_SEAT
+    model: str | None = None
+    """The frozen model that answered, if it was not the policy."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +101,10 @@ class Transcript:
     id: str
     task: Task
     reward: float
+    result: Result
+    """What the rollout returned."""
     replies: list[Reply]
-    """One per model call."""
+    """One per call of the policy."""
     messages: list[Message]
     """The conversation of the last call, with its reply."""
 
@@ -87,28 +115,61 @@ class Episode:
     seed: int
     turns: list[Turn] = field(default_factory=list)
     outcome: Outcome = "cancelled"
-    reward: float | None = None
-    advantage: float | None = None
+    result: Result | None = None
+    advantages: dict[str, float] = field(default_factory=dict)
+    """By seat."""
     cause: str | None = None
     """For an outcome other than `ok`, a word to count it by: an exception's type, `crash`, `idle` ..."""
     error: str | None = None
     seconds: float = 0.0
+    model: str = ""
+    """The name of the model that was the policy."""
+
+    @property
+    def seat_rewards(self) -> Mapping[str, float]:
+        return self.result.reward if self.result and isinstance(self.result.reward, Mapping) else {}
+
+    @property
+    def reward(self) -> float | None:
+        """With rewards by seat, their mean over the seats that the policy played."""
+        if self.result is None:
+            return None
+        if not isinstance(rewards := self.result.reward, Mapping):
+            return rewards
+        return fmean(
+            [rewards[seat] for seat in rewards if seat in {t.seat for t in self.own_turns}] or rewards.values()
+        )
+
+    @property
+    def passed(self) -> bool:
+        return (self.reward or 0) >= 1 if self.result is None or self.result.passed is None else self.result.passed
+
+    @property
+    def advantage(self) -> float | None:
+        return fmean(self.advantages.values()) if self.advantages else None
+
+    @property
+    def own_turns(self) -> list[Turn]:
+        """Those of the policy, and not of a frozen model."""
+        return [turn for turn in self.turns if turn.model is None]
 
     @property
     def versions(self) -> list[int]:
-        return sorted({version for turn in self.turns for version in turn.completion.versions})
+        return sorted({version for turn in self.own_turns for version in turn.completion.versions})
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(len(turn.completion.token_ids) for turn in self.turns)
-
-    def transcript(self, task: Task) -> Transcript:
-        messages = [message for turn in self.turns[-1:] for message in (*turn.messages, turn.reply.message)]
-        return Transcript(self.id, task, self.reward or 0.0, [turn.reply for turn in self.turns], messages)
+        return sum(turn.completion_tokens for turn in self.own_turns)
 
     @property
     def cut_off(self) -> bool:
-        return any(turn.completion.finish_reason != "stop" for turn in self.turns)
+        return any(turn.completion.finish_reason != "stop" for turn in self.own_turns)
+
+    def transcript(self, task: Task) -> Transcript:
+        assert self.result is not None and self.reward is not None
+        turns = self.own_turns
+        messages = [message for turn in turns[-1:] for message in (*turn.messages, turn.reply.message)]
+        return Transcript(self.id, task, self.reward, self.result, [turn.reply for turn in turns], messages)
 
 
 @dataclass

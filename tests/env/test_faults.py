@@ -41,6 +41,21 @@ def test_a_fault_costs_one_episode(model_folder, tmp_path, fault, outcome, cause
     assert (tmp_path / "cleaned").exists() == (fault == "hang")
 
 
+def test_a_huge_tool_result_ends_only_its_own_turn(model_folder, tmp_path):
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [source("faulty", fault="flood")], max_steps=1))
+    (flooded,) = lines(run, "episodes", id="train-faulty-0-1-0")
+    assert (flooded["reward"], flooded["turns"][1]["finish_reason"]) == (1, "context")
+    assert steps(run)[0]["episodes/ok"] == 8 and steps(run)[0]["episodes/overflowed"] == 1
+    assert (run / "episodes.jsonl").stat().st_size < 1_000_000
+
+
+def test_a_retried_success_counts_once(model_folder, tmp_path):
+    flaky = source("flaky")
+    flaky["env"]["retries"] = 1
+    episodes = lines(ramet.run("rl", rl_config(model_folder, tmp_path, [flaky], max_steps=1)), "episodes")
+    assert [(episode["outcome"], len(episode["turns"])) for episode in episodes] == [("ok", 1)] * 8
+
+
 def test_silence_is_a_timeout_even_without_a_rollout_deadline(model_folder, tmp_path):
     silent = source("faulty", timeout={"idle": 1}, fault="hang", marker=str(tmp_path / "cleaned"))
     run = ramet.run("rl", rl_config(model_folder, tmp_path, [silent], max_steps=1))

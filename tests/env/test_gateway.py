@@ -15,10 +15,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ramet import Policy, Reply, RunError, UserError
 from ramet.env import gateway_server
-from ramet.env.attempt import Attempt
+from ramet.env.attempt import Attempt, PromptTooLong
 from ramet.env.gateway import Gateway
 from ramet.env.wire import Chat, Rollout
-from ramet.orchestrate.speakers import PromptTooLong
 
 HELLO = [{"role": "user", "content": "Hello?"}]
 ASK = {"model": "any", "messages": HELLO}

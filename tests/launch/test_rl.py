@@ -70,6 +70,13 @@ def test_staleness_stays_within_its_bound_and_slow_tasks_are_not_starved(model_f
     assert Counter(episode["task_id"] for episode in episodes) == dict.fromkeys(range(20), 4)
 
 
+def test_the_slow_half_is_trained_as_often_as_the_fast(model_folder, tmp_path):
+    uneven = source("uneven", slow_seconds=0.4, count=1000)
+    config = rl_config(model_folder, tmp_path, [uneven], orchestrator={"max_off_policy_steps": 4}, max_steps=16)
+    episodes = lines(ramet.run("rl", config), "episodes")
+    assert Counter(episode["task_id"] % 2 for episode in episodes) == {0: 64, 1: 64}
+
+
 def test_sources_mix_by_ratio(model_folder, tmp_path):
     sources = [source("letters", "often", workers=0) | {"ratio": 3}, source("letters", "rarely", workers=0)]
     run = ramet.run("rl", rl_config(model_folder, tmp_path, sources, max_steps=4))

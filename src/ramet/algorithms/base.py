@@ -1,22 +1,50 @@
 """What every algorithm builds on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ramet.records import TARGET, Episode, Group, Sample, Turn
+from ramet.records import DEFAULT_SEAT, TARGET, Episode, Group, Sample, Turn
 
 
 class Algorithm(ABC):
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {}
+        """JSON, which is checkpointed."""
+
     @abstractmethod
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         """From a step's groups. Episodes that failed have left their group."""
 
 
-def trained_turns(episodes: Sequence[Episode]) -> list[Turn]:
-    return [turn for episode in episodes for turn in episode.turns if turn.train]
+@dataclass(frozen=True)
+class Play:
+    """The policy's turns that one reward is for: a whole episode, or a seat of it where rewards go by seat."""
+
+    episode: Episode
+    seat: str
+    reward: float
+    turns: list[Turn]
+
+
+def plays(group: Group) -> list[Play]:
+    found = []
+    for episode in group.successful:
+        own = episode.own_turns
+        if not (rewards := episode.seat_rewards):
+            found.append(Play(episode, DEFAULT_SEAT, episode.reward or 0.0, own))
+        for seat, reward in rewards.items():
+            if any(turn.train for turn in own if turn.seat == seat):
+                found.append(Play(episode, seat, reward, [turn for turn in own if turn.seat == seat]))
+    return found
+
+
+def trained_turns(owners: Iterable[Episode | Play]) -> list[Turn]:
+    return [turn for owner in owners for turn in owner.turns if turn.train]
 
 
 def turn_sample(turn: Turn, **fields: ArrayLike) -> Sample:
@@ -30,10 +58,10 @@ def turn_sample(turn: Turn, **fields: ArrayLike) -> Sample:
     return Sample(np.array(prompt + completion.token_ids, np.int64), targets, completion.kept)
 
 
-def credit(episodes: Sequence[Episode], advantages: Sequence[float]) -> list[Sample]:
-    """Give each episode's tokens its advantage."""
+def credit(played: Sequence[Play], advantages: Sequence[float]) -> list[Sample]:
+    """Give each play's tokens its advantage."""
     samples = []
-    for episode, advantage in zip(episodes, advantages, strict=True):
-        episode.advantage = advantage
-        samples += [turn_sample(turn, advantage=advantage, rl_weight=1) for turn in trained_turns([episode])]
+    for play, advantage in zip(played, advantages, strict=True):
+        play.episode.advantages[play.seat] = advantage
+        samples += [turn_sample(turn, advantage=advantage, rl_weight=1) for turn in trained_turns([play])]
     return samples

@@ -4,7 +4,9 @@ from ramet.algorithms import config as configs
 from ramet.algorithms.base import Algorithm
 from ramet.algorithms.custom import CustomAlgorithm
 from ramet.algorithms.distillation import Imitation, OnPolicyDistillation, SelfDistillation
+from ramet.algorithms.echo import Echo
 from ramet.algorithms.grpo import GRPO, MaxRL
+from ramet.algorithms.seats import RAE, HierarchicalGRPO
 from ramet.chat.renderer import Renderer
 from ramet.records import Scorer
 
@@ -17,6 +19,12 @@ def build_algorithm(
             return GRPO(config)
         case configs.MaxRLConfig():
             return MaxRL()
+        case configs.RAEConfig():
+            return RAE(config)
+        case configs.HierarchicalGRPOConfig():
+            return HierarchicalGRPO(config)
+        case configs.EchoConfig():
+            return Echo(config, renderer)
         case configs.OPDConfig():
             return OnPolicyDistillation(teachers[config.teacher.name])
         case configs.OPSDConfig():

@@ -1,6 +1,6 @@
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from ramet.options import ImportPath, Location, Options
 
@@ -22,9 +22,8 @@ class _AlgorithmConfig(Options):
     compares_siblings: ClassVar[bool] = False
 
 
-class GRPOConfig(_AlgorithmConfig):
+class GroupBaselineConfig(_AlgorithmConfig):
     compares_siblings = True
-    type: Literal["grpo"] = "grpo"
     length_penalty: LengthPenaltyConfig | None = None
     length_weighted_baseline: bool = False
     """Weigh each reward in the baseline by its episode's sampled tokens."""
@@ -32,6 +31,36 @@ class GRPOConfig(_AlgorithmConfig):
     """`token`: the mean over all tokens. `prompt`: the mean over groups of each group's token mean."""
     scale: Literal["none", "std"] = "none"
     """`std` divides by the group's standard deviation."""
+
+
+class GRPOConfig(GroupBaselineConfig):
+    type: Literal["grpo"] = "grpo"
+
+
+class EchoRoleConfig(Options):
+    alpha: PositiveFloat = 0.1
+    """The weight of this role's tokens in the cross-entropy."""
+
+
+class EchoConfig(GroupBaselineConfig):
+    type: Literal["echo"] = "echo"
+    roles: dict[Literal["system", "user", "tool"], EchoRoleConfig] = Field(
+        default_factory=lambda: {"tool": EchoRoleConfig()}, min_length=1
+    )
+    """Whose messages the policy learns to predict."""
+
+
+class RAEConfig(_AlgorithmConfig):
+    type: Literal["rae"] = "rae"
+    decay: float = Field(0.95, ge=0, lt=1)
+    """Of the moving average of rewards, at each episode."""
+
+
+class HierarchicalGRPOConfig(_AlgorithmConfig):
+    compares_siblings = True
+    type: Literal["hierarchical_grpo"] = "hierarchical_grpo"
+    episode_agents: list[str] = Field(default_factory=list)
+    """Seats that are compared with each other within an episode. Any other is compared with itself across the group."""
 
 
 class MaxRLConfig(_AlgorithmConfig):
@@ -73,6 +102,14 @@ class CustomAlgorithmConfig(_AlgorithmConfig):
 
 
 AlgorithmConfig = Annotated[
-    GRPOConfig | MaxRLConfig | OPDConfig | OPSDConfig | SFTDistillationConfig | CustomAlgorithmConfig,
+    GRPOConfig
+    | MaxRLConfig
+    | RAEConfig
+    | HierarchicalGRPOConfig
+    | EchoConfig
+    | OPDConfig
+    | OPSDConfig
+    | SFTDistillationConfig
+    | CustomAlgorithmConfig,
     Field(discriminator="type"),
 ]

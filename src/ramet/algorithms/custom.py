@@ -1,6 +1,7 @@
 """Advantages from the user's function."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ramet.user_code import import_object, user_traceback
 
 class CustomAlgorithm(Algorithm):
     def __init__(self, config: CustomAlgorithmConfig) -> None:
+        super().__init__()
         self._config, self._function = config, import_object(config.import_path)
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
@@ -34,15 +36,15 @@ class CustomAlgorithm(Algorithm):
             raise UserError(f"The algorithm {self._config.import_path} failed:\n{user_traceback(error)}") from None
 
     def _credit(self, episode: Episode, advantage: Any) -> list[Sample]:
-        samples = []
-        for turn, of_turn in zip(episode.turns, self._each(advantage, len(episode.turns), "replies"), strict=True):
+        samples, by_seat, turns = [], defaultdict(list), episode.own_turns
+        for turn, of_turn in zip(turns, self._each(advantage, len(turns), "replies"), strict=True):
             of_tokens = self._each(of_turn, len(turn.completion.token_ids), "tokens")
             if not all(hasattr(value, "__float__") and np.isfinite(float(value)) for value in of_tokens):
                 raise UserError(f"{self._config.import_path} returned {of_turn!r:.80}. Advantages are finite numbers.")
             if turn.train:
                 samples.append(turn_sample(turn, advantage=of_tokens, rl_weight=1))
-        if samples:
-            episode.advantage = float(np.concatenate([sample.targets["advantage"] for sample in samples]).mean())
+                by_seat[turn.seat] += of_tokens
+        episode.advantages = {seat: float(np.mean(values)) for seat, values in by_seat.items()}
         return samples
 
     def _each(self, value: Any, count: int, things: str, spread: bool = True) -> list[Any]:

@@ -18,6 +18,7 @@ class OnPolicyDistillation(Algorithm):
     """The policy samples, and a teacher scores the same tokens, at the same temperature and over the same set."""
 
     def __init__(self, teacher: Scorer) -> None:
+        super().__init__()
         self._teacher = teacher
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:

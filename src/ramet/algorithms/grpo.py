@@ -2,33 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from statistics import fmean, stdev
 
-from ramet.algorithms.base import Algorithm, credit
-from ramet.algorithms.config import GRPOConfig, LengthPenaltyConfig
-from ramet.records import Episode, Group, Sample
+from ramet.algorithms.base import Algorithm, Play, credit, plays
+from ramet.algorithms.config import GroupBaselineConfig, LengthPenaltyConfig
+from ramet.records import Group, Sample
 
 STD_EPSILON = 1e-4  # TRL's
 
 
 class GRPO(Algorithm):
-    def __init__(self, config: GRPOConfig) -> None:
+    def __init__(self, config: GroupBaselineConfig) -> None:
+        super().__init__()
         self._config = config
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
-        by_group = [credit(episodes, self._advantages(episodes)) for g in groups if (episodes := g.successful)]
+        by_group = [credit(played, self._advantages(played)) for group in groups if (played := plays(group))]
         if self._config.loss_aggregation == "prompt":
             _weigh_groups_alike(by_group)
         return [sample for samples in by_group for sample in samples]
 
-    def _advantages(self, episodes: list[Episode]) -> list[float]:
-        config, rewards = self._config, _rewards(episodes)
+    def _advantages(self, played: list[Play]) -> list[float]:
+        config, rewards = self._config, [play.reward for play in played]
         if config.length_penalty:
             # The mean's size, since a negative mean must not reward length.
-            size, costs = abs(fmean(rewards)), _length_costs(config.length_penalty, episodes)
+            size, costs = abs(fmean(rewards)), _length_costs(config.length_penalty, played)
             rewards = [reward - size * cost for reward, cost in zip(rewards, costs, strict=True)]
-        lengths = [episode.sampled_tokens for episode in episodes]
+        lengths = [_output_tokens(play) for play in played]
         advantages = centred(rewards, lengths if config.length_weighted_baseline and any(lengths) else None)
         if config.scale == "std" and len(rewards) > 1:
             deviation = stdev(rewards) + STD_EPSILON
@@ -39,9 +41,9 @@ class GRPO(Algorithm):
 class MaxRL(Algorithm):
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         samples = []
-        for episodes in filter(None, (group.successful for group in groups)):
-            mean = fmean(rewards := _rewards(episodes))
-            samples += credit(episodes, [gap / mean if mean > 0 else 0.0 for gap in centred(rewards)])
+        for played in filter(None, map(plays, groups)):
+            mean = fmean(rewards := [play.reward for play in played])
+            samples += credit(played, [gap / mean if mean > 0 else 0.0 for gap in centred(rewards)])
         return samples
 
 
@@ -54,25 +56,25 @@ def centred(rewards: Sequence[float], weights: Sequence[int] | None = None) -> l
     ]
 
 
-def _rewards(episodes: Sequence[Episode]) -> list[float]:
-    return [episode.reward or 0.0 for episode in episodes]
-
-
-def _length_costs(config: LengthPenaltyConfig, episodes: Sequence[Episode]) -> list[float]:
+def _length_costs(config: LengthPenaltyConfig, played: Sequence[Play]) -> list[float]:
     terms = [
-        (config.num_output_tokens_weight, [episode.sampled_tokens for episode in episodes]),
-        (config.num_input_tokens_weight, [_input_tokens(episode) for episode in episodes]),
-        (config.num_turns_weight, [len(episode.turns) for episode in episodes]),
+        (config.num_output_tokens_weight, [_output_tokens(play) for play in played]),
+        (config.num_input_tokens_weight, [_input_tokens(play) for play in played]),
+        (config.num_turns_weight, [len(play.turns) for play in played]),
     ]
-    return [sum(weight * counts[n] / max(1, *counts) for weight, counts in terms) for n in range(len(episodes))]
+    return [sum(weight * counts[n] / max(1, *counts) for weight, counts in terms) for n in range(len(played))]
 
 
-def _input_tokens(episode: Episode) -> int:
+def _output_tokens(play: Play) -> int:
+    return sum(turn.completion_tokens for turn in play.turns)
+
+
+def _input_tokens(play: Play) -> int:
     """What each prompt adds to the turn before it."""
     count, before = 0, list[int]()
-    for turn in episode.turns:
+    for turn in play.turns:
         prompt = turn.request.prompt_ids
-        count += len(prompt) - len(commonprefix([before, prompt]))  # type: ignore[type-var]
+        count += len(prompt) - sum(takewhile(bool, map(eq, before, prompt)))
         before = prompt + turn.completion.token_ids
     return count
 

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ramet.env.attempt import Attempt, EpisodeOver
+from ramet.env.attempt import Attempt, EpisodeOver, PromptTooLong
 from ramet.env.openai_format import ApiError, ChatRequest, completion, context_overflow, event_stream, model_list
 from ramet.env.wire import Chat
 from ramet.errors import UserError
@@ -113,9 +113,10 @@ async def _reply(attempt: Attempt, chat: Chat) -> Reply:
         reply = await attempt.chat(chat)
     except EpisodeOver as error:
         raise ApiError(401, str(error), "invalid_api_key") from None
+    except PromptTooLong as error:
+        raise context_overflow(str(error)) from None
     except UserError as error:
-        cause = type(error).__name__
-        raise context_overflow(str(error)) if cause == "PromptTooLong" else ApiError(400, str(error), cause) from None
+        raise ApiError(400, str(error), type(error).__name__) from None
     if reply.finish_reason == "context" and not (reply.token_ids or reply.text):
         raise context_overflow()
     return reply

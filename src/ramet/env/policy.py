@@ -1,18 +1,42 @@
+import base64
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from ramet.env.wire import Chat
-from ramet.records import Message, Reply
+from ramet.env.tool_schemas import tool_schema
+from ramet.env.wire import Chat, Rollout
+from ramet.json_values import as_json
+from ramet.records import DEFAULT_SEAT, Message, Reply
 
 
 class Policy:
     """The model, as one episode sees it."""
 
-    def __init__(self, episode_id: str, seed: int, ask: Callable[[Chat], Awaitable[Any]]) -> None:
-        self.episode_id = episode_id
-        self.seed = seed
+    def __init__(
+        self,
+        rollout: Rollout,
+        ask: Callable[[Chat], Awaitable[Reply]],
+        seat: str = DEFAULT_SEAT,
+        model: str | None = None,
+    ) -> None:
+        self._rollout, self._ask, self._seat, self._model = rollout, ask, seat, model
+        self.episode_id = rollout.episode_id
+        self.seed = rollout.seed
         """For the environment's own randomness. It is the same if the episode is run again."""
-        self._ask = ask
+        self.base_url = rollout.base_url
+        """An OpenAI-compatible endpoint. Calls to it with `api_key` are this seat's, as those to `chat` are."""
+
+    @property
+    def api_key(self) -> str:
+        """The episode's secret, a dot, and the seat with its model."""
+        seat = base64.urlsafe_b64encode(json.dumps([self._seat, self._model]).encode()).decode()
+        return f"{self._rollout.secret}.{seat}"
+
+    def seat(self, name: str, model: str | None = None) -> Self:
+        """Another agent of this episode. `model` names a frozen `[models.<name>]`, which is never trained."""
+        if not isinstance(name, str) or not name:
+            raise ValueError("a seat's name must be a string")
+        return type(self)(self._rollout, self._ask, name, model)
 
     async def chat(
         self,
@@ -32,4 +56,5 @@ class Policy:
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError("stop must be a string or a list of strings, none of them empty")
         cap = None if max_completion_tokens is None else int(max_completion_tokens)
-        return await self._ask(Chat([dict(message) for message in messages], list(tools or ()), cap, stops, train))
+        schemas = [tool_schema(tool) for tool in tools or ()]
+        return await self._ask(Chat(as_json(list(messages)), schemas, cap, stops, train, self._seat, self._model))

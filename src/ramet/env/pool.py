@@ -4,11 +4,14 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
+from ramet.env.attempt import Attempt
 from ramet.env.config import EnvConfig, TimeoutConfig
-from ramet.env.process import Answerer, Bystander, Worker
-from ramet.env.wire import Ending, Fetch, Job, Load
+from ramet.env.process import Bystander, Worker
+from ramet.env.wire import Ending, Fetch, Job, ListIds, Load
 from ramet.errors import UserError
 from ramet.records import Task
 
@@ -16,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 SHARED_ATTEMPTS = 2
 MAX_SOLO_WORKERS = 4
+
+Begin = Callable[[], AbstractContextManager[tuple[Job, Attempt]]]
+"""Called afresh for every attempt at a job."""
 
 
 class WorkerPool:
@@ -30,6 +36,7 @@ class WorkerPool:
         self._untimed = TimeoutConfig(idle=max(config.timeout.idle, TimeoutConfig().idle))
         self.task_count: int | None = None
         """None for an iterator."""
+        self.scores_groups = False
 
     async def start(self) -> None:
         await self._least_busy()
@@ -38,26 +45,41 @@ class WorkerPool:
         await asyncio.gather(*(worker.close() for worker in self._all))
 
     async def fetch(self, indices: list[int]) -> list[Task]:
-        ending = await self.run(Fetch(indices), timeout=self._untimed)
+        return await self._read(Fetch(indices))
+
+    async def task_ids(self) -> list[str | int]:
+        return await self._read(ListIds())
+
+    async def run_plain(self, job: Job, timeout: TimeoutConfig) -> Ending:
+        """For a job that calls no model."""
+        return await self.run(lambda: nullcontext((job, Attempt(None))), timeout)
+
+    async def run(self, begin: Begin, timeout: TimeoutConfig | None = None) -> Ending:
+        for _ in range(1 + self._config.retries):
+            if (ending := await self._run_to_an_end(begin, timeout or self._config.timeout)).outcome != "error":
+                break
+        return ending
+
+    async def _read(self, job: Job) -> Any:
+        ending = await self.run_plain(job, self._untimed)
         if ending.outcome != "ok":
             raise UserError(f"The tasks of source {self._name!r} cannot be read. {ending.error}")
         return ending.value
 
-    async def run(
-        self, job: Job, begin: Callable[[], Answerer | None] = lambda: None, timeout: TimeoutConfig | None = None
-    ) -> Ending:
-        """`begin` is called at every attempt, and gives what answers that attempt's model calls."""
-        timeout = timeout or self._config.timeout
+    async def _run_to_an_end(self, begin: Begin, timeout: TimeoutConfig) -> Ending:
         for _ in range(SHARED_ATTEMPTS):
+            worker = await self._least_busy()
             try:
-                return await (await self._least_busy()).run(job, timeout, begin())
+                with begin() as (job, attempt):
+                    return await worker.run(job, attempt, timeout)
             except Bystander as loss:
                 logger.info("A job of source %r runs again: %s", self._name, loss)
         async with self._solo:
             self._spare = [worker for worker in self._spare if not worker.dead]
             worker = self._spare.pop() if self._spare else await self._start_worker()
             try:
-                return await worker.run(job, timeout, begin())
+                with begin() as (job, attempt):
+                    return await worker.run(job, attempt, timeout)
             except Bystander as loss:
                 return Ending("error", cause="crash", error=str(loss))
             finally:
@@ -76,10 +98,10 @@ class WorkerPool:
         await worker.start()
         self._all = [*(other for other in self._all if not other.dead), worker]
         try:
-            ending = await worker.run(Load(self._config.id, self._config.args), self._untimed)
+            ending = await worker.run(Load(*self._config.target), Attempt(None), self._untimed)
         except Bystander as loss:
             ending = Ending("error", error=str(loss))
         if ending.outcome != "ok":
             raise UserError(f"The environment of source {self._name!r} did not load. {ending.error}")
-        self.task_count = ending.value
+        self.task_count, self.scores_groups = ending.value.task_count, ending.value.scores_groups
         return worker

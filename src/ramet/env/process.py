@@ -5,17 +5,17 @@ import contextlib
 import itertools
 import math
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ramet.env.attempt import Attempt
 from ramet.env.config import TimeoutConfig
 from ramet.env.spotlight import Spotlight
 from ramet.env.wire import Channel, Chat, Ending, Job
@@ -26,20 +26,21 @@ GRACE_SECONDS = 5.0
 """For a cancelled job's clean-up, before its worker is killed."""
 BLOCKING_SECONDS = 0.1
 
-Answerer = Callable[[Chat], Awaitable[Any]]
-
 
 class Bystander(Exception):
     """The job was lost through no known fault of its own: its worker died, or another job blocked it."""
 
 
-@dataclass
-class _Running:
-    answer: Answerer | None
-    ending: asyncio.Future[Ending | None]
-    """None if the worker died."""
-    last_call: float = field(default_factory=time.monotonic)
-    open_calls: set[asyncio.Task[None]] = field(default_factory=set)
+def _allow_many_connections() -> None:
+    """An episode may hold a connection in the launcher and in its worker, and the usual limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+def _worker_environment() -> dict[str, str]:
+    # With one hash seed, tasks that are made by going through a set are the same in every worker and every run.
+    return {"PYTHONHASHSEED": "0"} | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 class Worker:
@@ -49,10 +50,12 @@ class Worker:
         self._numbers = itertools.count(1)
         self._process: subprocess.Popen[bytes] | None = None
         self._spotlight: Spotlight | None = None
-        self.jobs: dict[int, _Running] = {}
+        self.jobs: dict[int, Attempt] = {}
+        self._answering: dict[int, asyncio.Task[None]] = {}
         self.dead = False
 
     async def start(self) -> None:
+        _allow_many_connections()
         ours, theirs = socket.socketpair()
         if self._log is None:
             self._in_process = asyncio.create_task(JobRunner().serve(theirs))
@@ -62,24 +65,21 @@ class Worker:
         self._channel = await Channel.open(ours, self._receive)
         self._watch = asyncio.create_task(self._watch_for_death())
 
-    async def run(self, job: Job, timeout: TimeoutConfig, answer: Answerer | None = None) -> Ending:
+    async def run(self, job: Job, attempt: Attempt, timeout: TimeoutConfig) -> Ending:
         if self.dead:
             raise Bystander("its worker had died")
         number = next(self._numbers)
         self._channel.send("start", number, job)
-        running = self.jobs[number] = _Running(answer, asyncio.get_running_loop().create_future())
+        self.jobs[number] = attempt
         try:
-            if timed_out := await self._wait(running, timeout):
+            if timed_out := await self._wait(attempt, timeout):
                 holder, seconds = self._holder()
                 if holder not in (0, number) and seconds > BLOCKING_SECONDS:
                     raise Bystander("another episode blocked its worker")
                 return timed_out
-            return running.ending.result() or self._blame(number)
+            return attempt.ending.result() or self._blame(number)
         finally:
-            for call in running.open_calls:
-                call.cancel()
-            running.answer = None
-            await self._cancel(number, running)
+            await self._cancel(number, attempt)
 
     async def close(self) -> None:
         """Hang up, give the worker time to leave by itself, and then kill whatever is left of it."""
@@ -97,29 +97,31 @@ class Worker:
                 stdout=output,
                 stderr=output,
                 pass_fds=descriptors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)},
+                env=_worker_environment(),
                 start_new_session=True,  # Ctrl-C goes to us alone, and we can kill it with its children
             )
 
-    async def _wait(self, running: _Running, timeout: TimeoutConfig) -> Ending | None:
+    async def _wait(self, attempt: Attempt, timeout: TimeoutConfig) -> Ending | None:
         """Until the job ends (None), or a deadline passes."""
         deadline = time.monotonic() + (timeout.rollout or math.inf)
-        while not running.ending.done():
+        while not attempt.ending.done():
             now = time.monotonic()
-            idle_deadline = (now if running.open_calls else running.last_call) + timeout.idle
+            idle_deadline = attempt.silent_since + timeout.idle
             if now >= deadline:
                 return Ending("timeout", None, "timeout", f"It passed env.timeout.rollout ({timeout.rollout:g} s).")
             if now >= idle_deadline:
                 return Ending("timeout", None, "idle", f"It was silent for env.timeout.idle ({timeout.idle:g} s).")
-            await asyncio.wait([running.ending], timeout=min(deadline, idle_deadline) - now)
+            await asyncio.wait([attempt.ending], timeout=min(deadline, idle_deadline) - now)
         return None
 
-    async def _cancel(self, number: int, running: _Running) -> None:
+    async def _cancel(self, number: int, attempt: Attempt) -> None:
         try:
-            if not running.ending.done():
+            if not attempt.ending.done():
                 self._channel.send("cancel", number, None)
-                await asyncio.wait([running.ending], timeout=GRACE_SECONDS)
-            if not running.ending.done():
+            attempt.refuse_calls()
+            if not attempt.ending.done():
+                await asyncio.wait([attempt.ending], timeout=GRACE_SECONDS)
+            if not attempt.ending.done():
                 self._kill()
         finally:
             del self.jobs[number]
@@ -155,28 +157,22 @@ class Worker:
             self._kill()
             if self._process:
                 self._process.wait()
-            for running in self.jobs.values():
-                if not running.ending.done():
-                    running.ending.set_result(None)
+            for attempt in self.jobs.values():
+                attempt.end(None)
 
     def _receive(self, verb: str, number: int, payload: Any) -> None:
-        running = self.jobs.get(number)
+        attempt = self.jobs.get(number) or Attempt(None)
         if verb == "end":
-            if running and not running.ending.done():
-                running.ending.set_result(payload)
-        elif running and running.answer:
-            call = asyncio.create_task(self._answer(running, running.answer, *payload))
-            running.open_calls.add(call)
-            call.add_done_callback(running.open_calls.discard)
-        else:
-            self._channel.send("answer", payload[0], UserError("The episode is over, so its policy takes no calls."))
+            attempt.end(payload)
+        elif verb == "ask":
+            question, chat = payload
+            self._answering[question] = asyncio.create_task(self._answer(attempt, question, chat))
+            self._answering[question].add_done_callback(lambda _: self._answering.pop(question))
+        elif verb == "withdraw" and payload in self._answering:
+            self._answering[payload].cancel()
 
-    async def _answer(self, running: _Running, answer: Answerer, question: int, chat: Chat) -> None:
+    async def _answer(self, attempt: Attempt, question: int, chat: Chat) -> None:
         try:
-            self._channel.send("answer", question, await answer(chat))
-        except UserError as error:  # the rollout's own mistake, which it may handle
+            self._channel.send("answer", question, await attempt.chat(chat))
+        except UserError as error:  # the rollout may handle it
             self._channel.send("answer", question, error)
-        except Exception as error:  # ours: it must end the run, and not pass for a failed episode
-            if not running.ending.done():
-                running.ending.set_exception(error)
-        running.last_call = time.monotonic()

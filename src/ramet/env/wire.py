@@ -7,15 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-from ramet.records import Message, Outcome, Task
+from ramet.records import Message, Outcome, Task, Transcript
 
 
 @dataclass(frozen=True)
 class Load:
-    """The first job of every worker. Its value is the number of tasks, or None for an iterator."""
+    """The first job of every worker. Its value is `Loaded`."""
 
     path: str
     args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    task_count: int | None
+    """None for an iterator."""
+    scores_groups: bool
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,31 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class ListIds:
+    """Its value is the id of every task."""
+
+
+@dataclass(frozen=True)
 class Rollout:
-    """Its value is the reward."""
+    """Its value is a `Result`."""
 
     task: Task
     episode_id: str
     seed: int
+    base_url: str
+    secret: str
+    """Opens this episode, and no other, at `base_url`."""
 
 
-Job = Load | Fetch | Rollout
+@dataclass(frozen=True)
+class ScoreGroup:
+    """Its value is an `Ending` per episode."""
+
+    task: Task
+    episodes: list[Transcript]
+
+
+Job = Load | Fetch | ListIds | Rollout | ScoreGroup
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,8 @@ class Chat:
     max_completion_tokens: int | None
     stop: tuple[str, ...]
     train: bool
+    seat: str
+    model: str | None
 
 
 @dataclass(frozen=True)
@@ -55,7 +80,8 @@ class Ending:
 
 
 # To the worker:   ("start", job number, Job), ("cancel", job number, None), ("answer", question number, value or error)
-# To the launcher: ("ask", job number, (question number, Chat)), ("end", job number, Ending)
+# To the launcher: ("ask", job number, (question number, Chat)), ("withdraw", job number, question number),
+#                  ("end", job number, Ending)
 Frame = tuple[str, int, Any]
 
 _LENGTH_BYTES = 8

@@ -4,35 +4,35 @@ import asyncio
 import ctypes
 import inspect
 import itertools
-import math
 import os
 import signal
 import socket
 import sys
+from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any
 
 from ramet.env.environment import load_environment
 from ramet.env.policy import Policy
+from ramet.env.results import BadReward, checked_result
 from ramet.env.spotlight import Spotlight, current_job
 from ramet.env.tasks import TaskReader
-from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, Load, Rollout
+from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, ListIds, Load, Loaded, Rollout, ScoreGroup
 from ramet.errors import UserError
+from ramet.records import Reply
 from ramet.user_code import user_traceback
 
 _PR_SET_PDEATHSIG = 1
 
 
-class BadReward(UserError):
-    pass
-
-
 class JobRunner:
     def __init__(self) -> None:
         self._jobs: dict[int, asyncio.Task[Ending]] = {}
-        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._questions: dict[int, asyncio.Future[Reply]] = {}
         self._question_numbers = itertools.count()
+        self._setup: asyncio.Task[None] | None = None
+        self._leaving = asyncio.Event()
 
     async def serve(self, connection: socket.socket) -> None:
         """Until the launcher hangs up."""
@@ -43,6 +43,10 @@ class JobRunner:
             self._channel.close()
             for job in self._jobs.values():
                 job.cancel()
+            await asyncio.gather(*self._jobs.values(), return_exceptions=True)
+            self._leaving.set()
+            if self._setup and not self._setup.done():
+                await self._setup
 
     def _receive(self, verb: str, number: int, payload: Any) -> None:
         if verb == "start":
@@ -53,7 +57,7 @@ class JobRunner:
         elif verb == "cancel" and number in self._jobs:
             self._jobs[number].cancel()
         elif verb == "answer" and (question := self._questions.get(number)) and not question.done():
-            (question.set_exception if isinstance(payload, Exception) else question.set_result)(payload)
+            question.set_exception(payload) if isinstance(payload, Exception) else question.set_result(payload)
 
     def _report(self, number: int, job: asyncio.Task[Ending]) -> None:
         del self._jobs[number]
@@ -75,30 +79,61 @@ class JobRunner:
         match job:
             case Load(path, args):
                 self._environment = load_environment(path, args)
+                await self._set_up(self._environment.setup)
                 self._tasks = TaskReader(self._environment.tasks)
-                return self._tasks.count
+                return Loaded(self._tasks.count, self._environment.score_group is not None)
             case Fetch(indices):
                 return self._tasks.read(indices)
-            case Rollout(task, episode_id, seed):
-                playing = self._environment.rollout(task, Policy(episode_id, seed, partial(self._ask, number)))
-                if not inspect.isawaitable(playing):
-                    raise UserError("rollout must be an async function: write `async def`.")
-                return _reward(await playing)
+            case ListIds():
+                return [self._tasks.read([index])[0].get("id", index) for index in range(self._tasks.count or 0)]
+            case Rollout(task):
+                policy = Policy(job, partial(self._ask, number))
+                return checked_result(await _called("rollout", self._environment.rollout, task, policy))
+            case ScoreGroup(task, episodes):
+                results = list(await _called("score_group", self._environment.score_group, task, episodes))
+                if len(results) != len(episodes):
+                    raise BadReward(f"score_group returned {len(results)} results for {len(episodes)} episodes.")
+                return [_result_or_failure(result) for result in results]
 
-    async def _ask(self, job: int, chat: Chat) -> Any:
+    async def _set_up(self, setup: Any) -> None:
+        """One task enters and leaves it, as cancel scopes require."""
+        entered = asyncio.get_running_loop().create_future()
+
+        async def hold() -> None:
+            async with setup if isinstance(setup, AbstractAsyncContextManager) else setup():
+                entered.set_result(None)
+                await self._leaving.wait()
+
+        if setup is not None:
+            self._setup = asyncio.create_task(hold())
+            await asyncio.wait([entered, self._setup], return_when=asyncio.FIRST_COMPLETED)
+            if self._setup.done():
+                self._setup.result()
+
+    async def _ask(self, job: int, chat: Chat) -> Reply:
         number = next(self._question_numbers)
         self._channel.send("ask", job, (number, chat))
         self._questions[number] = asyncio.get_running_loop().create_future()
         try:
             return await self._questions[number]
+        except asyncio.CancelledError:
+            self._channel.send("withdraw", job, number)
+            raise
         finally:
             del self._questions[number]
 
 
-def _reward(returned: Any) -> float:
-    if not isinstance(returned, SupportsFloat) or not math.isfinite(returned):
-        raise BadReward(f"The rollout returned {returned!r:.80}. A reward must be a finite number.")
-    return float(returned)
+async def _called(name: str, function: Any, *arguments: Any) -> Any:
+    if not inspect.isawaitable(running := function(*arguments)):
+        raise UserError(f"{name} must be an async function: write `async def`.")
+    return await running
+
+
+def _result_or_failure(returned: Any) -> Ending:
+    try:
+        return Ending("ok", checked_result(returned))
+    except BadReward as error:
+        return Ending("error", cause=BadReward.__name__, error=f"From score_group: {error}")
 
 
 async def _main(connection: int, spotlight: int) -> None:

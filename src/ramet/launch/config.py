@@ -11,7 +11,7 @@ from ramet.data.config import DataConfig
 from ramet.model.config import ExportConfig, ModelConfig, TrainerModelConfig
 from ramet.monitor.config import CheckpointConfig, RunConfig
 from ramet.options import Marker, Options
-from ramet.orchestrate.config import OrchestratorConfig
+from ramet.orchestrate.config import FrozenModelConfig, OrchestratorConfig
 from ramet.orchestrate.source_config import OnlineEvalConfig
 from ramet.sample.config import InferenceConfig
 from ramet.train.config import TrainerConfig, TrainingOptions
@@ -28,6 +28,11 @@ class CommandConfig(Options):
     model: ModelConfig
     renderer: Annotated[RendererConfig, Marker.FIXED] = Field(default_factory=RendererConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
+
+    @property
+    def local_frozen_models(self) -> list[str]:
+        return [model.name for model in self.models.values() if not model.base_url]
 
     @property
     @abstractmethod
@@ -88,6 +93,8 @@ class RLConfig(TrainingConfig):
     def _lockstep_is_synchronous(self) -> Self:
         if self.deterministic and self.orchestrator.max_off_policy_steps:
             raise ValueError("deterministic = true needs orchestrator.max_off_policy_steps = 0.")
+        if self.deterministic and self.orchestrator.tasks_per_minute:
+            raise ValueError("deterministic = true cannot go with tasks_per_minute, which lets the clock form batches.")
         return self
 
 

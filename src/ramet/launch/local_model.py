@@ -35,7 +35,7 @@ class LocalModel:
         training: TrainerModelConfig | None = None,
         origin: Path | None = None,
     ) -> None:
-        self.device, self._origin = device, origin or files.fetch(name)
+        self.name, self.device, self._origin = name, device, origin or files.fetch(name)
         description = load.load_config(name, self._origin, config.context)
         tokenizer, stop_ids = load.load_tokenizer(name, self._origin), load.load_stop_ids(self._origin, description)
         self.renderer = build_renderer(renderer, tokenizer, stop_ids)
@@ -95,8 +95,11 @@ async def local_model(config: TrainingConfig, checkpoint: Path | None) -> AsyncI
 
 
 @asynccontextmanager
-async def frozen_model(device: Device, config: CommandConfig, name: str) -> AsyncIterator[LocalModel]:
-    model = await device.run(LocalModel, device, config, name, RendererConfig())
+async def frozen_model(
+    device: Device, config: CommandConfig, name: str, renderer: RendererConfig | None
+) -> AsyncIterator[LocalModel]:
+    model = await device.run(LocalModel, device, config, name, renderer or RendererConfig())
+    await model.sampler.resume()
     async with _serving(model):
         yield model
 

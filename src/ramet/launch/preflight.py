@@ -9,8 +9,12 @@ from ramet.model import files
 from ramet.orchestrate.source import Source, started
 
 
-def check_model(name: str, seq_len: int, offline: bool) -> list[str]:
+def check_models(names: list[str], seq_len: int, offline: bool) -> list[str]:
     """Returns the checks that it skipped."""
+    return [skipped for name in dict.fromkeys(names) for skipped in _check_model(name, seq_len, offline)]
+
+
+def _check_model(name: str, seq_len: int, offline: bool) -> list[str]:
     if offline:
         exists = [] if files.local_folder(name) else [f"that the hub has {name}"]
         return [*exists, f"that the layers and chat template of {name} are supported, and that seq_len is enough"]

@@ -5,16 +5,15 @@ from pathlib import Path
 
 from ramet.data.config import DataConfig
 from ramet.data.examples import Examples, open_examples
+from ramet.launch.cast import Cast
 from ramet.launch.config import SFTConfig
 from ramet.launch.loop import Measurement, TrainingLoop
-from ramet.launch.preflight import check_model, check_sources
+from ramet.launch.preflight import check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.checkpoints import latest_checkpoint
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.config import ConcurrencyConfig
-from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.evaluate import Evaluator, eval_sources
-from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import started
 from ramet.orchestrate.supervised import Feed, Supervised, Validation
 
@@ -31,13 +30,13 @@ def check(config: SFTConfig, offline: bool, thorough: bool) -> list[str]:
                 skipped.append(f"the rows of {data.name}, which is on the hub")
             else:
                 _checked_examples(data, config.seed)
-    return skipped + check_model(config.model.name, config.data.seq_len, offline)
+    return skipped + check_models([config.model.name, *config.local_frozen_models], config.data.seq_len, offline)
 
 
 async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
     from ramet.launch.local_model import local_model  # brings in torch, which a dry run does without
 
-    run, seq_len = monitor.run, config.data.seq_len
+    run = monitor.run
     checkpoint, state = latest_checkpoint(run.path)
     monitor.doing("reading the data")
     examples = _checked_examples(config.data, config.seed)
@@ -59,10 +58,8 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
             val_feed = Feed(config.val.data, val_examples, model.renderer)
             measurements.append(Validation(val_feed, config.val.interval, model, monitor))
         if config.eval:
-            model.renderer.require_template()
-            dispatcher = Dispatcher(ConcurrencyConfig().max_inflight, lockstep=False)
-            player = Player(dispatcher, model.renderer, seq_len, dict.fromkeys(held_out, model.sampler))
-            await stack.enter_async_context(aclosing(player))
+            cast = Cast(config, stack, ConcurrencyConfig(), model.device)
+            player = await cast.player(dict.fromkeys(held_out, cast.speaker(model)))
             measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, model.sampler.publish))
 
         loop = TrainingLoop(config, objective, measurements, model.save, monitor, stop)

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from ramet.env.attempt import PromptTooLong
 from ramet.errors import RunError, UserError
-from ramet.orchestrate.conversation import PromptTooLong
 from ramet.orchestrate.source import Draw, Source
 from ramet.records import Episode, Group
 

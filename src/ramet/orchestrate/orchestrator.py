@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from ramet.algorithms.base import Algorithm
@@ -32,14 +33,14 @@ class Orchestrator:
         config: OrchestratorConfig,
         max_steps: int | None,
         mixture: Mixture,
-        algorithm: Algorithm,
+        algorithms: Mapping[str, Algorithm],
         player: Player,
         sampler: Sampler,
         trainer: Trainer,
         monitor: Monitor,
     ) -> None:
         self._config, self._max_steps, self._mixture, self._player = config, max_steps, mixture, player
-        self._algorithm, self._sampler, self._trainer, self._monitor = algorithm, sampler, trainer, monitor
+        self._algorithms, self._sampler, self._trainer, self._monitor = algorithms, sampler, trainer, monitor
         self._backlog = Backlog(config.batch_size, config.max_off_policy_steps)
         self._batch: list[Entry] = []
         self._waited = self._sampler_idle = 0.0
@@ -68,13 +69,18 @@ class Orchestrator:
     async def train(self, step: int) -> tuple[Metrics, list[Group]]:
         started, idle_before = time.monotonic(), self._sampler.idle_seconds
         groups = [entry.group for entry in self._batch]
-        samples = await self._algorithm.samples(groups)
-        metrics = train_metrics(groups, self.version)
+        samples = []
+        for algorithm in dict.fromkeys(self._algorithms.values()):
+            if own := [group for group in groups if self._algorithms[group.source] is algorithm]:
+                samples += await algorithm.samples(own)
+        metrics = train_metrics(groups, self.version) | self._mixture.skipped()
         result = await self._trainer.step(step, samples)
         if result.updated:
             self.version += 1
             await self._sampler.publish(self.version)
         self._backlog.remove(self._batch)
+        for entry in self._batch:
+            self._mixture.learn(entry.source, entry.draw, entry.group)
         trained = time.monotonic() - started
         idle = self._sampler_idle + self._sampler.idle_seconds - idle_before
         self._backlog.pace(self._waited + trained, self._waited, idle)
@@ -83,10 +89,13 @@ class Orchestrator:
 
     def state(self) -> dict[str, Any]:
         untrained = [(entry.source, entry.draw) for entry in self._backlog.entries]
-        return {"version": self.version, "sources": self._mixture.state(untrained)}
+        algorithms = {source: algorithm.state for source, algorithm in self._algorithms.items()}
+        return {"version": self.version, "sources": self._mixture.state(untrained), "algorithms": algorithms}
 
     async def restore(self, state: dict[str, Any]) -> None:
         self.version = state["version"]
+        for source, algorithm in self._algorithms.items():
+            algorithm.state |= state["algorithms"].get(source, {})
         await self._mixture.restore(state["sources"])
 
     async def aclose(self) -> None:

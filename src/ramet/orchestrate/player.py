@@ -1,62 +1,112 @@
 """Playing a task: from a draw to a finished group."""
 
+import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
-from ramet.chat.renderer import Renderer
-from ramet.env.process import Answerer
-from ramet.env.wire import Rollout
+from ramet.env.attempt import Attempt
+from ramet.env.gateway import Gateway
+from ramet.env.wire import Ending, Job, Rollout, ScoreGroup
 from ramet.orchestrate.concurrently import together
-from ramet.orchestrate.conversation import Conversation, keyed_seed
+from ramet.orchestrate.conversation import Conversation, Voice, keyed_seed
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.health import SourceHealth
 from ramet.orchestrate.source import Draw, Source
-from ramet.records import Episode, Group, Sampler
+from ramet.orchestrate.speakers import Speaker
+from ramet.records import Episode, Group, Result, Task
 
 
 class Player:
     def __init__(
-        self, dispatcher: Dispatcher, renderer: Renderer, seq_len: int, samplers: Mapping[Source, Sampler]
+        self,
+        dispatcher: Dispatcher,
+        speakers: Mapping[Source, Speaker],
+        frozen: Mapping[str, Voice],
+        tasks_per_minute: float | None = None,
     ) -> None:
-        self._dispatcher, self._renderer, self._seq_len, self._samplers = dispatcher, renderer, seq_len, samplers
-        self._health: dict[Source, SourceHealth] = {}
+        """`speakers` has the policy of each source, and `frozen` the models that seats may name."""
+        self._dispatcher, self._speakers, self._frozen = dispatcher, speakers, frozen
+        self._gateway = Gateway()
+        self._spacing, self._next_start = 60 / tasks_per_minute if tasks_per_minute else 0, 0.0
+        self.health = {source: SourceHealth(source, partial(self._probe, source)) for source in speakers}
 
-    def health(self, source: Source) -> SourceHealth:
-        if source not in self._health:
-            self._health[source] = SourceHealth(source, partial(self._episode, source, f"probe-{source.name}", 0))
-        return self._health[source]
-
-    async def group(self, source: Source, draw: Draw, round_: int) -> Group:
+    async def group(self, source: Source, draw: Draw, round_: int, siblings: Sequence[int] | None = None) -> Group:
         """`round_` tells apart the uses of a task: the epoch in training, and the step in evaluation."""
-        health = self.health(source)
+        health = self.health[source]
         number = health.next_group_number()
-        group_id, task_id = f"{source.kind}-{source.name}-{round_}-{draw.index}", draw.task.get("id", draw.index)
+        await self._wait_for_the_rate_limit()
         while True:
-            episodes = await together(
-                self._episode(source, f"{group_id}-{sibling}", sibling, draw) for sibling in range(source.group_size)
-            )
-            for episode in sorted(episodes, key=lambda episode: episode.outcome != "ok"):
+            group = await self._play(source, draw, f"{source.kind}-{source.name}-{round_}-{draw.index}", siblings)
+            for episode in sorted(group.episodes, key=lambda episode: episode.outcome != "ok"):
                 health.note(draw, episode)
-            group = Group(group_id, source.kind, source.name, draw.task, task_id, draw.hash, draw.epoch, episodes)
             if not await health.should_repeat(group, number):
                 return group
 
     async def aclose(self) -> None:
-        await together(health.close() for health in self._health.values())
+        await together(health.close() for health in self.health.values())
+        await self._gateway.aclose()
 
-    async def _episode(self, source: Source, episode_id: str, sibling: int, draw: Draw) -> Episode:
-        episode = Episode(episode_id, keyed_seed(source.seed, source.name, draw.index, draw.epoch, sibling))
-        sample = partial(self._dispatcher.sample, episode_id, self._samplers[source])
+    async def _wait_for_the_rate_limit(self) -> None:
+        now = time.monotonic()
+        start = max(now, self._next_start)
+        self._next_start = start + self._spacing
+        if start > now:
+            await asyncio.sleep(start - now)
 
-        def begin() -> Answerer:
-            return Conversation(episode, self._renderer, source.config.sampling, self._seq_len, sample).chat
+    async def _probe(self, source: Source, draw: Draw) -> Episode:
+        siblings = None if source.pool.scores_groups else [0]
+        group = await self._play(source, draw, f"probe-{source.kind}-{source.name}", siblings)
+        return (group.successful or group.episodes)[0]
 
+    async def _play(self, source: Source, draw: Draw, group_id: str, siblings: Sequence[int] | None) -> Group:
+        episodes = await together(
+            self._episode(source, draw, f"{group_id}-{sibling}", sibling)
+            for sibling in siblings or range(source.group_size)
+        )
+        group = Group(group_id, source.kind, source.name, draw.task, draw.id, draw.hash, draw.epoch, episodes)
+        if source.pool.scores_groups and group.successful:
+            await self._score(source, group)
+        return group
+
+    async def _episode(self, source: Source, draw: Draw, episode_id: str, sibling: int) -> Episode:
+        seed = keyed_seed(source.seed, source.name, draw.index, draw.epoch, sibling)
+        episode = Episode(episode_id, seed, model=self._speakers[source].name)
         async with self._dispatcher.slot(source):
             started = time.monotonic()
-            # The environment's seed has 32 bits, which every library takes.
-            ending = await source.pool.run(Rollout(draw.task, episode_id, episode.seed % 2**32), begin)
+            _settle(episode, await source.pool.run(partial(self._attempt, source, episode, draw.task)))
         episode.seconds = time.monotonic() - started
-        episode.outcome, episode.cause, episode.error = ending.outcome, ending.cause, ending.error
-        episode.reward = ending.value
         return episode
+
+    @contextmanager
+    def _attempt(self, source: Source, episode: Episode, task: Task) -> Iterator[tuple[Job, Attempt]]:
+        attempt = Attempt(Conversation(episode, (self._speakers[source], source.config.sampling), self._frozen).chat)
+        with self._gateway.admit(attempt) as secret:
+            # The environment's seed has 32 bits, which every library takes.
+            yield Rollout(task, episode.id, episode.seed % 2**32, self._gateway.base_url, secret), attempt
+
+    async def _score(self, source: Source, group: Group) -> None:
+        episodes = group.successful
+        job = ScoreGroup(group.task, [episode.transcript(group.task) for episode in episodes])
+        ending = await source.pool.run_plain(job, source.config.env.timeout)
+        for episode, own in zip(episodes, ending.value or [ending] * len(episodes), strict=True):
+            if own.outcome == "ok" and episode.result:
+                own = Ending("ok", _rescored(episode.result, own.value))
+            _settle(episode, own)
+
+
+def _rescored(old: Result, new: Result) -> Result:
+    """What the rollout logged stays, unless `score_group` gives the same name."""
+    parts, metrics = {**old.parts, **new.parts}, {**old.metrics, **new.metrics}
+    return Result(new.reward, parts, metrics, {**old.info, **new.info}, new.passed)
+
+
+def _settle(episode: Episode, ending: Ending) -> None:
+    if ending.outcome == "ok" and isinstance(rewards := ending.value.reward, Mapping):
+        unpaid = sorted({turn.seat for turn in episode.turns if turn.train} - rewards.keys())
+        if unpaid:
+            why = f"The seat {unpaid[0]!r} made calls that are trained, and the rewards are only for {list(rewards)}."
+            ending = Ending("error", cause="BadReward", error=why)
+    episode.outcome, episode.result = ending.outcome, ending.value
+    episode.cause, episode.error = ending.cause, ending.error

@@ -1,5 +1,7 @@
 """A source: an environment's tasks in a chosen order, and a place in that order that can be checkpointed."""
 
+import sys
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import numpy as np
 from ramet.env.pool import WorkerPool
 from ramet.env.tasks import task_hash
 from ramet.errors import UserError
+from ramet.orchestrate import selection
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.source_config import SourceConfig
 from ramet.records import Ints, Kind, Task
@@ -29,50 +32,60 @@ class Draw:
     task: Task
     hash: str
 
+    @property
+    def id(self) -> str | int:
+        return self.task.get("id", self.index)
+
 
 class Source:
     def __init__(self, kind: Kind, config: SourceConfig, group_size: int, seed: int, log_stem: Path) -> None:
         self.kind, self.config, self.name, self.group_size, self.seed = kind, config, config.name, group_size, seed
         self.pool = WorkerPool(self.name, config.env, Path(f"{log_stem}.{kind}-{self.name}"))
+        self.owed: list[Draw] = []
+        """Drawn before a resume, and not trained on."""
+        self._shuffle_seed = seed if config.select.seed is None else config.select.seed
+        self._chosen: Ints | None = None  # None for an iterator
         self._witnesses: dict[int, str] = {}
-        self._owed: list[Draw] = []
         self.rewind()
 
     async def start(self) -> None:
         await self.pool.start()
-        if self.pool.task_count is None and self.config.select.shuffle:
+        select, count = self.config.select, self.pool.task_count
+        if count is not None:
+            ids = await self.pool.task_ids() if select.by_id else ()
+            try:
+                self._chosen = selection.chosen_indices(select, count, ids, self._shuffle_seed)
+            except UserError as error:
+                raise UserError(f"Source {self.name!r}: {error}") from None
+        elif select.shuffle:
             raise UserError(f"The tasks of source {self.name!r} come from an iterator, which cannot be shuffled.")
-        if not await self.peek():
+        self.rewind()
+        if not await self._peek():
             raise UserError(f"Source {self.name!r} has no tasks, or its `select` leaves none.")
 
     @property
     def size(self) -> int | None:
         """Tasks per epoch. None for an iterator."""
-        return None if self.pool.task_count is None else len(self._order(0))
+        return None if self._chosen is None else len(self._chosen)
 
-    def rewind(self) -> None:
-        self._epoch, self._offset = 0, 0
-        self._ahead: list[Draw] = []
-        self._ordered: tuple[int, Ints] | None = None
-
-    async def peek(self) -> Draw | None:
-        """The next task of this epoch, if there is one."""
-        if not self._ahead:
-            indices = self._next_indices()
-            self._ahead = await self._read(self._epoch, indices)
-        return self._ahead[0] if self._ahead else None
+    def rewind(self, epoch: int = 0, offset: int = 0) -> None:
+        """To where `offset` tasks of `epoch` have been drawn."""
+        self._epoch, self._offset = epoch, offset
+        self._ahead: deque[Draw] = deque()
+        self._order = self._chosen
+        if self._chosen is not None and self.config.select.shuffle and epoch:
+            self._order = np.random.default_rng([self._shuffle_seed, epoch]).permutation(self._chosen)
+        self._scanned = self._passed = 0  # of an iterator's tasks: how many were read, and passed the filters
 
     async def draw(self, epochs: int | None) -> Draw | None:
         """None once `epochs` are over."""
-        if self._owed:
-            return self._owed.pop(0)
-        if not await self.peek() and (epochs is None or self._epoch + 1 < epochs):
-            self._epoch, self._offset = self._epoch + 1, 0
-            if not await self.peek():
+        if not await self._peek() and (epochs is None or self._epoch + 1 < epochs):
+            self.rewind(self._epoch + 1)
+            if not await self._peek():
                 raise UserError(f"Source {self.name!r} has no tasks at its second use: return a fresh iterator.")
         if not self._ahead:
             return None
-        draw = self._ahead.pop(0)
+        draw = self._ahead.popleft()
         self._offset += 1
         if len(self._witnesses) == WITNESSES and draw.index not in self._witnesses:
             del self._witnesses[list(self._witnesses)[WITNESSES // 2]]  # the first ones stay, and the latest
@@ -80,11 +93,11 @@ class Source:
         return draw
 
     def state(self, untrained: list[Draw]) -> dict[str, Any]:
-        """`untrained` were drawn and not yet trained on: a resumed run draws them first."""
+        """`untrained` were drawn and not yet trained on: a resumed run owes them."""
         return {
             "epoch": self._epoch,
             "offset": self._offset,
-            "owed": [[draw.epoch, draw.index] for draw in [*untrained, *self._owed]],
+            "owed": [[draw.epoch, draw.index] for draw in [*untrained, *self.owed]],
             "task_count": self.pool.task_count,
             "hashes": list(self._witnesses.items()),
         }
@@ -97,30 +110,34 @@ class Source:
                 f"The tasks of source {self.name!r} have changed since the checkpoint, so its place in them is lost. "
                 "Restore them, or give the source a new name to start it from its first task."
             )
-        self._epoch, self._offset, self._ahead = state["epoch"], state["offset"], []
-        self._owed = [draw for epoch, index in state["owed"] for draw in await self._read(epoch, [index])]
+        self.rewind(state["epoch"], state["offset"])
+        self.owed = [draw for epoch, index in state["owed"] for draw in await self._read(epoch, [index])]
+
+    async def _peek(self) -> bool:
+        """Whether this epoch has another task."""
+        if not self._ahead and self._order is not None:
+            self._ahead += await self._read(self._epoch, self._order[self._offset :][:READ_AHEAD].tolist())
+        while not self._ahead and self._order is None and await self._scan():
+            pass
+        return bool(self._ahead)
+
+    async def _scan(self) -> bool:
+        """Read on in an iterator. False at its end."""
+        select = self.config.select
+        wanted = range(select.skip + self._offset, select.skip + select.limit if select.limit else sys.maxsize)
+        stop = min(self._scanned + READ_AHEAD, selection.last_possible_index(select) + 1)
+        draws = await self._read(self._epoch, list(range(self._scanned, stop))) if wanted else []
+        for draw in draws:
+            if selection.passes_filters(select, draw.index, draw.id):
+                if self._passed in wanted:
+                    self._ahead.append(draw)
+                self._passed += 1
+        self._scanned += len(draws)
+        return bool(draws)
 
     async def _read(self, epoch: int, indices: list[int]) -> list[Draw]:
         tasks = await self.pool.fetch(indices) if indices else []
         return [Draw(epoch, index, task, task_hash(task)) for index, task in zip(indices, tasks, strict=False)]
-
-    def _next_indices(self) -> list[int]:
-        select, stop = self.config.select, self._offset + READ_AHEAD
-        if self.pool.task_count is not None:
-            return self._order(self._epoch)[self._offset : stop].tolist()
-        return [select.skip + offset for offset in range(self._offset, min(stop, select.limit or stop))]
-
-    def _order(self, epoch: int) -> Ints:
-        if self._ordered is None or self._ordered[0] != epoch:
-            select, order = self.config.select, np.arange(self.pool.task_count or 0)
-            seed = self.seed if select.seed is None else select.seed
-            if select.shuffle:
-                order = np.random.default_rng([seed, 0]).permutation(order)
-            order = order[select.skip :][: select.limit]
-            if select.shuffle and epoch:
-                order = np.random.default_rng([seed, epoch]).permutation(order)
-            self._ordered = epoch, order
-        return self._ordered[1]
 
 
 @asynccontextmanager

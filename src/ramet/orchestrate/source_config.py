@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from ramet.algorithms.config import AlgorithmConfig
 from ramet.env.config import EnvConfig, SharedEnvConfig
 from ramet.options import Marker, Options
 
@@ -30,9 +31,27 @@ class SamplingConfig(Options):
     """The longest reply. Unset, a reply may fill `seq_len`."""
 
 
+class TaskSet(Options):
+    idx: list[NonNegativeInt | Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")]] = Field(default_factory=list)
+    """Indices, and slices such as "10:20"."""
+    ids: list[str | int] = Field(default_factory=list)
+    """Values of the tasks' `id`."""
+
+    @property
+    def slices(self) -> list[slice]:
+        return [
+            slice(entry, entry + 1)
+            if isinstance(entry, int)
+            else slice(*(int(n) if n else None for n in entry.split(":")))
+            for entry in self.idx
+        ]
+
+
 class SelectConfig(Options):
     """Applied in this order."""
 
+    include: TaskSet | None = None
+    exclude: TaskSet | None = None
     shuffle: bool = False
     """Shuffle the tasks, and the chosen ones again at every epoch."""
     seed: NonNegativeInt | None = None
@@ -41,6 +60,28 @@ class SelectConfig(Options):
     """Leave out this many tasks."""
     limit: PositiveInt | None = None
     """Take at most this many tasks."""
+
+    @property
+    def by_id(self) -> bool:
+        return any(tasks and tasks.ids for tasks in (self.include, self.exclude))
+
+
+class PoolConfig(Options):
+    threshold: float
+    """A task is in the lowest pool whose threshold its last mean reward does not pass, or else in the highest."""
+    weight: PositiveFloat
+    """Against the largest weight, the chance that a task of this pool is taken when its turn comes."""
+
+
+class CurriculumConfig(Options):
+    pools: dict[str, PoolConfig] = Field(
+        min_length=1,
+        default_factory=lambda: {
+            "hard": PoolConfig(threshold=0.25, weight=0.2),
+            "normal": PoolConfig(threshold=0.75, weight=1.0),
+            "easy": PoolConfig(threshold=1.0, weight=0.2),
+        },
+    )
 
 
 class SourceDefaults(Options):
@@ -54,7 +95,15 @@ class SourceConfig(SourceDefaults):
     env: EnvConfig
 
 
-class TrainSourceConfig(SourceConfig):
+class TrainDefaults(Options):
+    group_size: PositiveInt | None = None
+    """Unset, it is `orchestrator.group_size`."""
+    algo: AlgorithmConfig | None = None
+    """Unset, it is `orchestrator.algo`."""
+    curriculum: CurriculumConfig | None = None
+
+
+class TrainSourceConfig(TrainDefaults, SourceConfig):
     select: Annotated[SelectConfig, Marker.FIXED] = Field(default_factory=SelectConfig)
     ratio: PositiveFloat = 1.0
     """Its share of the groups, against the other sources' ratios."""
@@ -101,7 +150,7 @@ class SourceGroup(SourceDefaults):
         return data
 
 
-class TrainSources(SourceGroup):
+class TrainSources(TrainDefaults, SourceGroup):
     source_type = TrainSourceConfig
     source: list[TrainSourceConfig] = Field(min_length=1)
 

@@ -1,10 +1,10 @@
 """Groups in numbers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from ramet.records import Group, Metrics
+from ramet.records import Episode, Group, Metrics
 
 
 def train_metrics(groups: Sequence[Group], version: int) -> Metrics:
@@ -15,6 +15,7 @@ def train_metrics(groups: Sequence[Group], version: int) -> Metrics:
         "episodes/ok": len(successful),
         "episodes/errors": sum(episode.outcome == "error" for episode in episodes),
         "episodes/timeouts": sum(episode.outcome == "timeout" for episode in episodes),
+        "episodes/overflowed": sum(any(t.reply.finish_reason == "context" for t in e.turns) for e in episodes),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
     }
     metrics |= Counter(f"failures/{g.source}/{e.cause}" for g in groups for e in g.episodes if e.outcome != "ok")
@@ -30,25 +31,25 @@ def train_metrics(groups: Sequence[Group], version: int) -> Metrics:
         "staleness/max": max(staleness),
     }
     if any(episode.advantage is not None for episode in successful):
-        metrics["groups/no_signal"] = fmean(not any(e.advantage for e in group.episodes) for group in groups)
+        metrics["groups/no_signal"] = fmean(
+            not any(any(e.advantages.values()) for e in group.episodes) for group in groups
+        )
     for name in sorted({group.source for group in groups if group.successful}):
-        metrics[f"train/{name}/reward"] = _mean_reward([group for group in groups if group.source == name])
+        own = [group for group in groups if group.source == name]
+        means = {"reward": _mean_reward(own)} | named_means([e for group in own for e in group.successful])
+        metrics |= {f"train/{name}/{key}": mean for key, mean in means.items()}
     return metrics
 
 
-def eval_metrics(groups: Sequence[Group]) -> Metrics:
-    """Of one source. A timeout is a miss, and an error is left out."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    scored = [[e.reward or 0.0 for e in group.episodes if e.outcome in ("ok", "timeout")] for group in groups]
-    metrics: Metrics = {
-        "episodes": len(episodes),
-        "errors": sum(episode.outcome == "error" for episode in episodes),
-        "timeouts": sum(episode.outcome == "timeout" for episode in episodes),
-        "cut_off": sum(episode.cut_off for episode in episodes),
-    }
-    if any(scored):
-        metrics["reward"] = fmean(fmean(rewards) for rewards in scored if rewards)
-    return metrics
+def named_means(episodes: Sequence[Episode]) -> Metrics:
+    """Of rewards by seat, parts and metrics, each over the episodes that have it."""
+    values = defaultdict(list)
+    for episode in episodes:
+        if result := episode.result:
+            for kind, named in (("seats", episode.seat_rewards), ("parts", result.parts), ("metrics", result.metrics)):
+                for name, value in named.items():
+                    values[f"{kind}/{name}"].append(value)
+    return {key: fmean(found) for key, found in values.items()}
 
 
 def why_no_signal(groups: Sequence[Group]) -> str:

@@ -1,0 +1,36 @@
+"""GRPO, and learning to predict what the environment answers."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ramet.algorithms.config import EchoConfig
+from ramet.algorithms.grpo import GRPO
+from ramet.chat.renderer import Renderer
+from ramet.records import TARGET, Episode, Group, Sample
+
+
+class Echo(GRPO):
+    def __init__(self, config: EchoConfig, renderer: Renderer) -> None:
+        super().__init__(config)
+        self._roles, self._renderer = config.roles, renderer
+
+    async def samples(self, groups: Sequence[Group]) -> list[Sample]:
+        echoes = [sample for group in groups for episode in group.successful for sample in self._echoes(episode)]
+        return await super().samples(groups) + echoes
+
+    def _echoes(self, episode: Episode) -> Iterator[Sample]:
+        """The messages since the seat's last reply, in the prompt that first showed them."""
+        replied: set[str] = set()
+        seen: set[tuple[int, ...]] = set()
+        for turn in (turn for turn in episode.turns if turn.train):
+            prompt = turn.request.prompt_ids
+            if turn.seat in replied and tuple(prompt) not in seen:
+                for role, options in self._roles.items():
+                    indices = self._renderer.latest_bodies(turn, role)
+                    targets = np.zeros(len(indices), TARGET)
+                    targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, options.alpha
+                    if indices:
+                        yield Sample(np.array(prompt, np.int64), targets)
+            replied.add(turn.seat)
+            seen.add(tuple(prompt))

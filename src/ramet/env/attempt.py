@@ -1,0 +1,64 @@
+"""One run of a job, as the launcher sees it: the model calls that it has open, by whichever way they came."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from ramet.env.wire import Chat, Ending
+from ramet.errors import UserError
+from ramet.records import Reply
+
+Answerer = Callable[[Chat], Awaitable[Reply]]
+
+
+class PromptTooLong(UserError):
+    pass
+
+
+class EpisodeOver(UserError):
+    def __init__(self, message: str = "The episode is over, so its policy takes no more calls.") -> None:
+        super().__init__(message)
+
+
+class Attempt:
+    def __init__(self, answer: Answerer | None) -> None:
+        self._answer = answer
+        self._open_calls: set[asyncio.Future[Reply]] = set()
+        self._last_call = time.monotonic()
+        self.ending: asyncio.Future[Ending | None] = asyncio.get_running_loop().create_future()
+        """None if the worker died."""
+
+    @property
+    def silent_since(self) -> float:
+        return time.monotonic() if self._open_calls else self._last_call
+
+    async def chat(self, chat: Chat) -> Reply:
+        """Raises only `UserError`, which is the caller's to handle."""
+        if self._answer is None:
+            raise EpisodeOver
+        call = asyncio.ensure_future(self._answer(chat))
+        self._open_calls.add(call)
+        try:
+            return await call
+        except UserError:
+            raise
+        except asyncio.CancelledError:
+            if self._answer is None:
+                raise EpisodeOver from None
+            raise
+        except Exception as error:  # ours: it must end the run, and not pass for a failed episode
+            if not self.ending.done():
+                self.ending.set_exception(error)
+            raise EpisodeOver from None
+        finally:
+            self._open_calls.discard(call)
+            self._last_call = time.monotonic()
+
+    def end(self, ending: Ending | None) -> None:
+        if not self.ending.done():
+            self.ending.set_result(ending)
+
+    def refuse_calls(self) -> None:
+        self._answer = None
+        for call in self._open_calls:
+            call.cancel()

@@ -1,0 +1,77 @@
+"""The models that answer an episode's calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ramet.chat.renderer import Renderer
+from ramet.env.attempt import PromptTooLong
+from ramet.env.wire import Chat
+from ramet.orchestrate.dispatch import Dispatcher
+from ramet.orchestrate.source_config import SamplingConfig
+from ramet.records import Completion, Reply, Request, Sampler, Turn
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """All that a speaker needs to know beside the call itself."""
+
+    episode_id: str
+    seed: int
+    sampling: SamplingConfig
+    earlier: Sequence[Turn]
+    """This model's finished turns in the episode."""
+    first: bool
+    """Whether it is the episode's first call."""
+
+
+class Speaker(Protocol):
+    name: str
+
+    async def answer(self, call: Chat, occasion: Occasion) -> Turn:
+        """A `UserError` goes to the rollout that made the call."""
+
+
+class TokenSpeaker:
+    """Renders, samples and parses here, so the ids that were sampled are known."""
+
+    def __init__(self, name: str, renderer: Renderer, sampler: Sampler, dispatcher: Dispatcher, seq_len: int) -> None:
+        self.name, self._renderer, self._sampler = name, renderer, sampler
+        self._dispatcher, self._seq_len = dispatcher, seq_len
+
+    async def answer(self, call: Chat, occasion: Occasion) -> Turn:
+        sampling = occasion.sampling
+        prompt = self._renderer.prompt_ids(call.messages, call.tools or None, self._seq_len, occasion.earlier)
+        room = 0 if prompt is None else self._seq_len - len(prompt)
+        if room < 1 and occasion.first:
+            length = "far more" if prompt is None else len(prompt)
+            raise PromptTooLong(
+                f"The prompt has {length} tokens, and seq_len ({self._seq_len}) must hold it and a reply. "
+                "Raise seq_len, or shorten the prompt."
+            )
+        cap = call.max_completion_tokens or sampling.max_completion_tokens or self._seq_len
+        request = Request(
+            prompt_ids=prompt if prompt and room > 0 else [],
+            max_tokens=max(0, min(cap, room)),
+            temperature=sampling.temperature,
+            seed=occasion.seed,
+            stop_ids=self._renderer.stop_ids,
+            stop=call.stop,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+        )
+        completion = Completion()
+        if room > 0:
+            completion = await self._dispatcher.sample(occasion.episode_id, self._sampler, request)
+        if completion.finish_reason == "length" and room < cap:
+            completion.finish_reason = "context"
+        reply = self._reply(call, request, completion)
+        usage = len(request.prompt_ids), len(completion.token_ids)
+        return Turn(call.messages, call.tools, request, completion, reply, call.train and room > 0, *usage)
+
+    def _reply(self, call: Chat, request: Request, completion: Completion) -> Reply:
+        ids = completion.token_ids
+        text = self._renderer.decode(ids[:-1] if ids and ids[-1] in request.stop_ids else ids)
+        text = text[: min((text.find(stop) for stop in request.stop if stop in text), default=None)]
+        message, tool_errors = self._renderer.parse(request.prompt_ids, ids, text, call.tools or None)
+        return Reply(text, message, completion.finish_reason, request.prompt_ids, ids, completion.logprobs, tool_errors)
