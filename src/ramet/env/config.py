@@ -22,7 +22,7 @@ class SharedEnvConfig(Options):
 
 class EnvConfig(SharedEnvConfig):
     id: Annotated[ImportPath | None, Marker.FIXED] = None
-    """`file.py:object` or `module:object`: an `Environment`, or a function that returns one."""
+    """`dataset`, `reasoning-gym`, or `file.py:object` or `module:object`: an `Environment` or its maker."""
     args: Annotated[dict[str, Any], Marker.FIXED] = Field(default_factory=dict)
     """Keyword arguments for that function."""
     taskset: Annotated[dict[str, Any] | None, Marker.FIXED] = None
