@@ -6,9 +6,7 @@ import logging
 import os
 import random
 import re
-import resource
 import time
-from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +24,6 @@ logger = logging.getLogger(__name__)
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
 MAX_RETRY_AFTER_SECONDS = 3600.0
 CONNECT_SECONDS = 30.0
-OPEN_FILES = 65536
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (model|context) length|max_model_len|(prompt|input) is too long", re.I
 )
@@ -90,7 +87,6 @@ class EndpointSpeaker:
         self._clients: list[httpx.AsyncClient] = []
         self._idle: list[httpx.AsyncClient] = []
         self._causes_shown: set[type] = set()
-        _allow_many_connections()
 
     async def aclose(self) -> None:
         for client in self._clients:
@@ -219,12 +215,3 @@ def _seconds_to_wait(retry_after: str) -> float:
         except (ValueError, OverflowError):
             return 0.0
     return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1024 open files is less than one connection per episode in flight."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -22,7 +22,7 @@ class SourceHealth:
 
     def __init__(self, source: Source, play: Callable[[Draw], Awaitable[Episode]]) -> None:
         self._source, self._play = source, play
-        self._known_good: Draw | None = None
+        self.known_good: Draw | None = None
         self._probe: asyncio.Task[bool] | None = None
         self._started = self._failed_trials = 0
         self._first_failure: Episode | None = None
@@ -34,10 +34,10 @@ class SourceHealth:
 
     def note(self, draw: Draw, episode: Episode) -> None:
         if episode.outcome == "ok":
-            self._known_good = draw
+            self.known_good = draw
             return
         self._first_failure = self._first_failure or episode
-        if episode.cause not in self._causes_shown and self._known_good:
+        if episode.cause not in self._causes_shown and self.known_good:
             self._causes_shown.add(episode.cause)
             logger.warning("Episode %s failed. More like it are only counted.\n%s", episode.id, episode.error)
 
@@ -45,17 +45,17 @@ class SourceHealth:
         """For a finished group: if it fell into an outage, wait until that is over and return True."""
         if group.successful:
             return False
-        if self._known_good is None:
+        if self.known_good is None:
             self._failed_trials += number <= TRIAL_GROUPS
             if self._failed_trials == TRIAL_GROUPS:
                 self.check_ever_worked()
             return False
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._outlast_outage(self._known_good))
+            self._probe = asyncio.create_task(self._outlast_outage(self.known_good))
         return await asyncio.shield(self._probe)
 
     def check_ever_worked(self) -> None:
-        if self._known_good is None and (failure := self._first_failure):
+        if self.known_good is None and (failure := self._first_failure):
             kind = UserError if failure.cause == PromptTooLong.__name__ else RunError
             raise kind(f"Every episode of source {self._source.name!r} has failed. The first:\n{failure.error}")
 

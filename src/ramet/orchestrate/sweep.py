@@ -10,7 +10,6 @@ from ramet.orchestrate.ledger import Ledger
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.scores import Scoreboard, Summary
 from ramet.orchestrate.source import Draw, Source
-from ramet.records import Episode
 
 STEP = 0
 """That of a model before any training."""
@@ -51,7 +50,7 @@ class Sweep:
         self._monitor.console.progress(description="evaluating", total=self._planned, completed=self._finished)
         for source, draw in self._ledger.known_good.items():
             # Or a resume that owes only tasks which always fail would pass for a source that never worked.
-            player.health[source].note(draw, Episode("earlier", seed=0, outcome="ok"))
+            player.health[source].known_good = draw
         await together(self._play_source(player, source, max_inflight) for source in self._sources)
 
     async def _play_source(self, player: Player, source: Source, max_inflight: int) -> None:
