@@ -59,7 +59,9 @@ def ours(folder):
 
 
 def stock(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
 
 
 def stock_logprobs(model, tokens, temperature=1.0):
@@ -70,4 +72,4 @@ def stock_logprobs(model, tokens, temperature=1.0):
 
 
 def relative_error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()

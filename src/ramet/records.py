@@ -74,6 +74,8 @@ class Completion:
     finish_reason: FinishReason = "length"
     kept: list[NDArray[np.int32]] | None = None
     """With top-p or top-k: per token, the ascending ids that it was drawn from, and is normalised over."""
+    routes: NDArray[np.int16] | None = None
+    """With router replay, [N, layers, k]: the experts of the prompt's tokens and the reply's, but for the last."""
 
 
 @dataclass
@@ -214,6 +216,8 @@ class Sample:
     """One `TARGET` record per trained token."""
     kept: list[NDArray[np.int32]] | None = None
     """Per target, as in `Completion`."""
+    routes: NDArray[np.int16] | None = None
+    """As in `Completion`: for every token before the last target, at least."""
 
 
 @dataclass(frozen=True)

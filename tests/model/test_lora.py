@@ -35,9 +35,13 @@ ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 MLP = {"gate_proj", "up_proj", "down_proj"}
 
 
+def lora_layers(stock):
+    return {name: module for name, module in stock.named_modules() if isinstance(module, lora.LoraLinear)}
+
+
 def in_peft(model, folder):
     """The same adapter, put into peft's own layers by hand."""
-    layers = lora.layers(model.stock)
+    layers = lora_layers(model.stock)
     config = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=list(layers))
     reference = peft.inject_adapter_in_model(config, tiny.stock(folder)).eval()
     for name, layer in layers.items():
@@ -67,7 +71,7 @@ def test_a_fresh_adapter_changes_nothing_and_is_all_that_trains(model_folder):
     ],
 )
 def test_targets(tmp_path, family, targets, kinds, count):
-    names = lora.layers(adapted(save(tmp_path, family), target_modules=targets).stock)
+    names = lora_layers(adapted(save(tmp_path, family), target_modules=targets).stock)
     assert {name.rpartition(".")[2] for name in names} == kinds and len(names) == count
 
 
@@ -76,8 +80,7 @@ def test_targets(tmp_path, family, targets, kinds, count):
     [
         ("llama", "proj", r"'proj' matches no linear layer.* self_attn\.q_proj, .*mlp\.down_proj"),
         ("llama", "lm_head", "'lm_head' matches no linear layer"),
-        ("gpt_oss", "experts", r"mlp\.experts\.gate_up_proj.* stacked experts is not supported yet"),
-        ("glm4_moe", "down_proj", r"stacked experts.* mlp\.shared_experts\.down_proj"),
+        ("gpt_oss", "router", r"'router' matches no linear layer.* mlp\.experts\.gate_up_proj"),
     ],
 )
 def test_a_target_that_cannot_be_met_is_refused(tmp_path, family, target, message):
@@ -96,7 +99,7 @@ def test_bad_settings_are_refused(settings, message):
 
 def test_initial_values_depend_on_seed_and_name_alone(model_folder):
     def initial(seed, targets):
-        layers = lora.layers(for_training(model_folder, seed, lora={"target_modules": targets}).stock)
+        layers = lora_layers(for_training(model_folder, seed, lora={"target_modules": targets}).stock)
         return [layer.lora_A for name, layer in layers.items() if name.endswith("v_proj")]
 
     first, second = initial(0, None)
@@ -107,7 +110,8 @@ def test_initial_values_depend_on_seed_and_name_alone(model_folder):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "granite"])
 def test_forest_gradients_equal_those_of_peft(tiny_folder, family):
-    model, samples = adapted(tiny_folder(family)), random_samples(0, temperatures=[1.0])
+    targets = ["self_attn"] if family == "gpt_oss" else None  # test_moe.py has the experts
+    model, samples = adapted(tiny_folder(family), target_modules=targets), random_samples(0, temperatures=[1.0])
     reference = in_peft(model, tiny_folder(family))
     for sample in samples:
         tiny.stock_logprobs(reference, sample.token_ids)[sample.targets["index"] - 1].sum().backward()
@@ -122,7 +126,7 @@ def test_the_engine_follows_a_hundred_updates_and_the_base_stays_bit_identical(m
     model = adapted(model_folder)
     engine = Engine(model, InferenceConfig(kv_cache_tokens=256), 64, tiny.tokenizer().decode)
     engine.publish(0)
-    copies = [layer.packed for layer in lora.layers(model.stock).values()]
+    copies = [layer.packed for layer in lora_layers(model.stock).values()]
     for version in range(1, 101):
         perturb(model, 0.005)
         engine.publish(version)
@@ -132,7 +136,7 @@ def test_the_engine_follows_a_hundred_updates_and_the_base_stays_bit_identical(m
                 engine.step()
             expected = tiny.stock_logprobs(in_peft(model, model_folder), TOKENS.tolist() + job.completion.token_ids)
             assert job.completion.logprobs == pytest.approx(expected[-8:].tolist(), abs=2e-5)
-    for layer, copy in zip(lora.layers(model.stock).values(), copies, strict=True):
+    for layer, copy in zip(lora_layers(model.stock).values(), copies, strict=True):
         assert copy is not None and layer.packed is copy
     for name, tensor in tiny.stock(model_folder).state_dict().items():
         assert tensor.equal(model.stock.state_dict()[name]), name

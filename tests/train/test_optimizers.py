@@ -38,7 +38,7 @@ def test_muon_equals_torch_s_on_each_matrix_and_adamw_on_the_rest(shape, dtype):
     weight, other, reference_other = start.clone(), vector.clone(), vector.clone()
     references = [matrix.clone() for matrix in start.view(-1, *shape[-2:])]
     optimizers = [
-        Muon([weight], [other], MuonConfig(), 0.1, 0.1, dtype),
+        Muon({weight: None}, [other], MuonConfig(), 0.1, 0.1, dtype),
         torch.optim.Muon(references, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([reference_other], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1),
     ]
@@ -71,7 +71,7 @@ def test_sign_sgd_equals_its_formula(model_folder):
     trainer = trainer_for(model_folder, optim={"type": "sign_sgd", "lr": 0.01, "weight_decay": 0.5})
     trainer.backward(random_samples(0))
     expected = {name: w.detach() * (1 - 0.01 * 0.5) - 0.01 * w.grad.sign() for name, w in trainer.parameters.items()}
-    trainer.optimizer.step()
+    trainer.updater.step(0.01)
     assert all(weight.allclose(expected[name], atol=1e-7) for name, weight in trainer.parameters.items())
 
 

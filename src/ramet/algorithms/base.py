@@ -55,7 +55,7 @@ def turn_sample(turn: Turn, **fields: ArrayLike) -> Sample:
     targets["temperature"], targets["logprob"] = turn.request.temperature, completion.logprobs
     for name, value in fields.items():
         targets[name] = value
-    return Sample(np.array(prompt + completion.token_ids, np.int64), targets, completion.kept)
+    return Sample(np.array(prompt + completion.token_ids, np.int64), targets, completion.kept, completion.routes)
 
 
 def credit(played: Sequence[Play], advantages: Sequence[float]) -> list[Sample]:

@@ -5,6 +5,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 from ramet.options import ImportPath, Location, Options
 
 
+Role = Literal["system", "user", "tool"]
+
+
 class TeacherConfig(Options):
     name: Location = Field(min_length=1)
     """A hub id, a folder or a checkpoint, with the policy's vocabulary. It is loaded beside the policy."""
@@ -42,11 +45,13 @@ class EchoRoleConfig(Options):
     """The weight of this role's tokens in the cross-entropy."""
 
 
+def _tool_results_only() -> dict[Role, EchoRoleConfig]:
+    return {"tool": EchoRoleConfig()}
+
+
 class EchoConfig(GroupBaselineConfig):
     type: Literal["echo"] = "echo"
-    roles: dict[Literal["system", "user", "tool"], EchoRoleConfig] = Field(
-        default_factory=lambda: {"tool": EchoRoleConfig()}, min_length=1
-    )
+    roles: dict[Role, EchoRoleConfig] = Field(default_factory=_tool_results_only, min_length=1)
     """Whose messages the policy learns to predict."""
 
 

@@ -36,7 +36,8 @@ class CustomAlgorithm(Algorithm):
             raise UserError(f"The algorithm {self._config.import_path} failed:\n{user_traceback(error)}") from None
 
     def _credit(self, episode: Episode, advantage: Any) -> list[Sample]:
-        samples, by_seat, turns = [], defaultdict(list), episode.own_turns
+        samples, turns = [], episode.own_turns
+        by_seat: dict[str, list[float]] = defaultdict(list)
         for turn, of_turn in zip(turns, self._each(advantage, len(turns), "replies"), strict=True):
             of_tokens = self._each(of_turn, len(turn.completion.token_ids), "tokens")
             if not all(hasattr(value, "__float__") and np.isfinite(float(value)) for value in of_tokens):

@@ -23,7 +23,8 @@ class OnPolicyDistillation(Algorithm):
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         turns = [(group, turn) for group in groups for turn in trained_turns(group.successful)]
-        scores = await self._teacher.score([turn_sample(self._as_the_teacher_sees(*pair)) for pair in turns])
+        asked = [replace(turn_sample(self._as_the_teacher_sees(*pair)), routes=None) for pair in turns]
+        scores = await self._teacher.score(asked)
         return [
             turn_sample(turn, ref_logprob=logprobs, ref_kl_weight=1)
             for (_, turn), logprobs in zip(turns, scores, strict=True)

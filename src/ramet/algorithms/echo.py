@@ -31,6 +31,6 @@ class Echo(GRPO):
                     targets = np.zeros(len(indices), TARGET)
                     targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, options.alpha
                     if indices:
-                        yield Sample(np.array(prompt, np.int64), targets)
+                        yield Sample(np.array(prompt, np.int64), targets, routes=turn.completion.routes)
             replied.add(turn.seat)
             seen.add(tuple(prompt))

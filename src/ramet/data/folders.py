@@ -56,7 +56,7 @@ def split_files(folder: Path, split: str | None) -> list[Path]:
         chosen = names
     if not chosen:
         listed = ", ".join(map(str, names[:10])) + (", ..." if len(names) > 10 else "")
-        raise UserError(f"{folder}: no file is named for the split {split!r}. Choose another split, or name one of: {listed}.")
+        raise UserError(f"{folder}: no file is named for the split {split!r}. Name another, or one of: {listed}.")
     return [folder / name for name in chosen]
 
 

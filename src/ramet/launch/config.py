@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ramet.chat.config import RendererConfig
 from ramet.data.config import DataConfig
-from ramet.model.config import ExportConfig, ModelConfig, TrainerModelConfig
+from ramet.model.config import ExportConfig, ModelConfig, Objective, TrainerModelConfig
 from ramet.monitor.config import CheckpointConfig, RunConfig
 from ramet.options import Marker, Options
 from ramet.orchestrate.config import FrozenModelConfig, OrchestratorConfig
@@ -46,12 +46,18 @@ class CommandConfig(Options):
         return self
 
 
+class DeploymentConfig(Options):
+    num_train_devices: PositiveInt = Field(1, validation_alias=AliasChoices("num_train_devices", "num_train_gpus"))
+    """The trainer's ranks: GPUs, or processes on a CPU."""
+
+
 class TrainingConfig(CommandConfig):
-    objective: ClassVar[Literal["rl", "sft"]]
+    objective: ClassVar[Objective]
     max_steps: PositiveInt | None = None
     """The run ends at this step, or after `epochs`."""
     epochs: PositiveInt | None = None
     """Passes over the data. Unset, it is 1 without `max_steps`, and has no limit with it."""
+    deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
     export: ExportConfig = Field(default_factory=ExportConfig)
 

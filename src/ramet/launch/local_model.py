@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ramet.chat.config import RendererConfig
-from ramet.chat.renderer import build_renderer
+from ramet.chat.renderer import Renderer, build_renderer
 from ramet.launch.config import CommandConfig, TrainingConfig
 from ramet.model import export, files, load
 from ramet.model.adapter import base_folder
@@ -21,6 +21,16 @@ from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
 from ramet.train.forward import score_samples, token_budget
 from ramet.train.trainer import ForestTrainer
+
+
+def trained_origin(config: TrainingConfig, checkpoint: Path | None) -> Path:
+    """The folder of the model that a run starts from. A checkpoint's adapter must go back on the very same weights."""
+    return (checkpoint and base_folder(checkpoint)) or files.fetch(config.model.name)
+
+
+def load_renderer(name: str, origin: Path, config: RendererConfig, context: int) -> Renderer:
+    stop_ids = load.load_stop_ids(origin, load.load_config(name, origin, context))
+    return build_renderer(config, load.load_tokenizer(name, origin), stop_ids)
 
 
 class LocalModel:
@@ -37,9 +47,9 @@ class LocalModel:
     ) -> None:
         self.name, self.device, self._origin = name, device, origin or files.fetch(name)
         description = load.load_config(name, self._origin, config.context)
-        tokenizer, stop_ids = load.load_tokenizer(name, self._origin), load.load_stop_ids(self._origin, description)
-        self.renderer = build_renderer(renderer, tokenizer, stop_ids)
-        self._model = load.load_model(name, self._origin, description, device.torch, training, config.seed)
+        self.renderer = load_renderer(name, self._origin, renderer, config.context)
+        objective = config.objective if isinstance(config, TrainingConfig) else "rl"
+        self._model = load.load_model(name, self._origin, description, device.torch, training, config.seed, objective)
         if training is None:
             self._model.requires_grad_(False)
         setting = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
@@ -56,10 +66,12 @@ class TrainedModel(LocalModel):
 
     def __init__(self, device: Device, config: TrainingConfig, checkpoint: Path | None) -> None:
         torch.manual_seed(config.seed)
-        base = base_folder(checkpoint) if checkpoint else None  # an adapter must go back on the very same weights
-        super().__init__(device, config, config.model.name, config.renderer, config.training_model, base)
+        options = config.training_model
+        super().__init__(
+            device, config, config.model.name, config.renderer, options, trained_origin(config, checkpoint)
+        )
         self._export_dtype = config.export.dtype
-        self._trainer = ForestTrainer(self._model, config.training, config.objective)
+        self._trainer = ForestTrainer(self._model, config.training, config.objective, options.optim_cpu_offload)
         if checkpoint:
             self._trainer.load(checkpoint)
 

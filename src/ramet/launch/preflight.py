@@ -4,8 +4,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ramet.launch.config import TrainingConfig
 from ramet.launch.stopping import run_to_completion
 from ramet.model import files
+from ramet.model.layout import plan_layout
 from ramet.orchestrate.source import Source, started
 
 
@@ -23,6 +25,13 @@ def _check_model(name: str, seq_len: int, offline: bool) -> list[str]:
 
     load.load_config(name, folder, seq_len)
     return []
+
+
+def check_layout(config: TrainingConfig) -> list[str]:
+    """Returns the checks that it skipped."""
+    ranks, folder = config.deployment.num_train_devices, files.folder_at_hand(config.model.name)
+    plan_layout(ranks, config.training_model, files.read_config(folder) if folder else None)
+    return ["that cp and ep divide the model's heads and experts"] if ranks > 1 and not folder else []
 
 
 def check_sources(build: Callable[[Path], list[Source]]) -> None:

@@ -10,7 +10,7 @@ from ramet.errors import UserError
 from ramet.launch.cast import Cast
 from ramet.launch.config import RLConfig
 from ramet.launch.loop import Measurement, TrainingLoop
-from ramet.launch.preflight import check_models, check_sources
+from ramet.launch.preflight import check_layout, check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.checkpoints import latest_checkpoint
 from ramet.monitor.monitor import Monitor
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 def check(config: RLConfig, offline: bool, thorough: bool) -> list[str]:
     settings = config.orchestrator
+    check_layout(config)
+    if config.deployment.num_train_devices > 1:
+        raise UserError("RL cannot train on several devices yet. Set deployment.num_train_devices = 1.")
     if thorough:
         check_sources(lambda logs: [*_train_sources(config, logs), *eval_sources(settings.eval, config.seed, logs)])
     for part in (*settings.algorithms.values(), config.trainer.loss):

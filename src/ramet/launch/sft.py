@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ramet.data.config import DataConfig
 from ramet.data.examples import Examples, open_examples
+from ramet.errors import UserError
 from ramet.launch.cast import Cast
 from ramet.launch.config import SFTConfig
 from ramet.launch.loop import Measurement, TrainingLoop
-from ramet.launch.preflight import check_models, check_sources
+from ramet.launch.preflight import check_layout, check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.checkpoints import latest_checkpoint
 from ramet.monitor.monitor import Monitor
@@ -22,19 +23,24 @@ FAKE_VOCABULARY = 256
 
 
 def check(config: SFTConfig, offline: bool, thorough: bool) -> list[str]:
+    if config.eval and config.deployment.num_train_devices > 1:
+        raise UserError("[eval] needs a sampler, which a trainer on several devices does not have yet. Use [val].")
     skipped = []
     if thorough:
         check_sources(lambda logs: eval_sources(config.eval, config.seed, logs))
-        for data in filter(None, (config.data, config.val and config.val.data)):
+        for data in [config.data, config.val.data] if config.val else [config.data]:
             if offline and data.name and not Path(data.name).exists() and not Path(data.name).suffix:
                 skipped.append(f"the rows of {data.name}, which is on the hub")
             else:
                 _checked_examples(data, config.seed)
-    return skipped + check_models([config.model.name, *config.local_frozen_models], config.data.seq_len, offline)
+    skipped += check_models([config.model.name, *config.local_frozen_models], config.data.seq_len, offline)
+    return skipped + check_layout(config)
 
 
 async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
-    from ramet.launch.local_model import local_model  # brings in torch, which a dry run does without
+    # These bring in torch, which a dry run does without.
+    from ramet.launch.local_model import TrainedModel, local_model
+    from ramet.launch.sharded_model import ShardedModel, sharded_model
 
     run = monitor.run
     checkpoint, state = latest_checkpoint(run.path)
@@ -45,7 +51,11 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(started(held_out))
         monitor.doing(f"loading {config.model.name}")
-        model = await stack.enter_async_context(local_model(config, checkpoint))
+        model: TrainedModel | ShardedModel
+        if config.deployment.num_train_devices > 1:
+            model = await stack.enter_async_context(sharded_model(config, checkpoint, run.log_stem))
+        else:
+            model = await stack.enter_async_context(local_model(config, checkpoint))
         monitor.use_vocabulary(model.renderer.decode)
         feed = Feed(config.data, examples, model.renderer)
         if config.data.type != "fake":
@@ -57,7 +67,7 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
         if config.val and val_examples:
             val_feed = Feed(config.val.data, val_examples, model.renderer)
             measurements.append(Validation(val_feed, config.val.interval, model, monitor))
-        if config.eval:
+        if config.eval and isinstance(model, TrainedModel):
             cast = Cast(config, stack, ConcurrencyConfig(), model.device)
             player = await cast.player(dict.fromkeys(held_out, cast.speaker(model)))
             measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, model.sampler.publish))

@@ -21,7 +21,9 @@ def blocks(stock: Any) -> dict[str, nn.Module]:
         if module in in_decoder and isinstance(module, GradientCheckpointingLayer)
     }
     if not found:
-        raise UserError(f"lora and ac need the model's blocks, and {stock.config.model_type} does not mark them.")
+        raise UserError(
+            f"lora, ac and sharding need the model's blocks, and {stock.config.model_type} does not mark them."
+        )
     return found
 
 

@@ -1,9 +1,11 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from ramet.options import Location, Marker, Options
+
+Objective = Literal["rl", "sft"]
 
 
 class ModelConfig(Options):
@@ -16,7 +18,7 @@ class LoraConfig(Options):
     alpha: float = Field(32.0, gt=0)
     """The adapter's product is scaled by alpha / rank."""
     target_modules: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
-    """Parts of layer names, such as `q_proj`, or regular expressions. None: the blocks' linear layers but routers."""
+    """Parts of layer names, such as `q_proj`, or regular expressions. None: the blocks' linear layers and experts."""
     dropout: float = 0.0
     """Only 0 is accepted."""
 
@@ -53,6 +55,22 @@ class TrainerModelConfig(Options):
     """Freeze the model and train a low-rank adapter."""
     ac: ActivationCheckpointConfig | None = None
     """Activation checkpointing: less memory for more compute, and the same gradient."""
+    dp_replicate: PositiveInt = 1
+    """How many copies of the model the devices hold. Each copy is sharded over its share of them."""
+    cp: PositiveInt = 1
+    """Context parallelism: how many devices share one forest."""
+    ep: PositiveInt | Literal["auto"] = "auto"
+    """Expert parallelism. `auto` is the largest degree up to 8 that divides the shard group and the experts."""
+    optim_cpu_offload: bool = False
+    """Keep the optimizer's state in the host's memory."""
+    freeze_moe_router: bool | Literal["auto"] = "auto"
+    """`auto`: frozen for RL, and trained for SFT."""
+    moe_router_dtype: Literal["auto", "float32", "compute"] = "auto"
+    """`auto`: fp32 for RL, and the compute dtype for SFT."""
+    router_replay: bool = False
+    """In RL, the trainer uses the experts that the sampler chose, with its own gate weights."""
+    force_balanced_routing: bool = False
+    """The experts take turns, whatever the router says. For benchmarks only: it is not the model."""
 
 
 class ExportConfig(Options):

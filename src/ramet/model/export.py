@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -14,11 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ramet.durable import whole_folder, write_json
+from ramet.durable import whole_folder
 from ramet.model import load, lora, tensor_store
 from ramet.model.adapter import Adapter, base_folder
 from ramet.model.files import description_folder
 from ramet.model.language_model import LanguageModel
+from ramet.model.peft_files import write_adapter
+from ramet.model.shard import gathered, local
 
 SHARD_BYTES = 4 * 2**30
 UNUSED = "unused.safetensors"
@@ -40,11 +43,17 @@ def export(
             for name, tensor in part:
                 yield name, tensor.to("cpu", getattr(torch, dtype) if tensor.is_floating_point() else None)
 
+    factors = {key: gathered(tensor) for key, tensor in load.checkpoint_weights(model).items()} if model.adapter else {}
+    if model.mesh.rank:  # it only helps to gather
+        deque(original_weights(model), maxlen=0)
+        return
     with whole_folder(folder) as draft:
         _write_config(model, tokenizer, draft, dtype, stop_ids)
-        _write_shards(tensors(), draft)
+        # A file is put together in memory, where it should take no more than a rank's own part of the model.
+        own_bytes = sum(local(weight).nbytes for weight in model.parameters())
+        _write_shards(tensors(), draft, min(SHARD_BYTES, own_bytes) if model.shards else SHARD_BYTES)
         if model.adapter:
-            _write_adapter(model.adapter, load.checkpoint_weights(model), draft / "adapter", "float32")
+            write_adapter(model.adapter, factors, draft / "adapter", "float32")
 
 
 def export_checkpoint(checkpoint: Path, folder: Path, dtype: str) -> None:
@@ -59,7 +68,7 @@ def export_checkpoint_adapter(checkpoint: Path, folder: Path, dtype: str) -> Non
     tensors = {key: torch.empty(shape, dtype=kind) for key, (shape, kind) in stored if key.startswith("model.")}
     tensor_store.load_into(checkpoint, tensors)
     with whole_folder(folder) as draft:
-        _write_adapter(adapter, tensors, draft, dtype)
+        write_adapter(adapter, tensors, draft, dtype)
         load.load_tokenizer(str(checkpoint), checkpoint).save_pretrained(draft)
 
 
@@ -76,15 +85,10 @@ def describe(
 
 def original_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
     """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
-    adapted = {f"{name}.weight": layer for name, layer in lora.layers(model.stock).items()}
-    named = ((key.removeprefix("model."), tensor) for key, tensor in load.weights(model.stock).items())
+    named = ((key.removeprefix("model."), tensor) for key, tensor in load.whole_weights(model).items())
     for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-        merged = {
-            name: adapted[name].merged_weight() if name in adapted else tensor
-            for name, tensor in layer
-            if not lora.is_adapter_weight(name)
-        }
-        yield from revert_weight_conversion(model.stock, merged).items()
+        whole = {name: gathered(tensor) for name, tensor in layer}
+        yield from revert_weight_conversion(model.stock, lora.merged(model.stock, whole)).items()
 
 
 def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:
@@ -113,34 +117,15 @@ def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str
     tokenizer.save_pretrained(folder)
 
 
-def _write_adapter(adapter: Adapter, tensors: dict[str, Tensor], folder: Path, dtype: str) -> None:
-    """In peft's format. `tensors` are under their keys in a checkpoint."""
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapter.base,
-        "revision": adapter.revision,
-        "r": adapter.lora.rank,
-        "lora_alpha": adapter.lora.alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        # Whole names, which mean the same to peft whatever patterns chose them.
-        "target_modules": sorted({key.removeprefix("model.").rpartition(".")[0] for key in tensors}),
-    }
-    folder.mkdir(exist_ok=True)
-    write_json(folder / "adapter_config.json", settings)
-    renamed = {f"base_model.{key}.weight": tensor.to("cpu", getattr(torch, dtype)) for key, tensor in tensors.items()}
-    save_file(renamed, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-
-
-def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
     weight_map: dict[str, str] = {}
     total = 0
-    for number, shard in enumerate(_shards(tensors), 1):
+    for number, shard in enumerate(_shards(tensors, shard_bytes), 1):
         file = f"model-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
         total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
     if len(files := set(weight_map.values())) == 1:
         (folder / files.pop()).rename(folder / "model.safetensors")
     else:
@@ -148,11 +133,11 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
+        if shard and size + tensor.nbytes > shard_bytes:
             yield shard
             shard, size = {}, 0
         # safetensors refuses views that share storage, as the experts of a layer do.

@@ -1,6 +1,8 @@
 """Finding a model's files: in a folder, in one of our checkpoints, or on the hub."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from ramet.errors import UserError
 
@@ -18,6 +20,24 @@ def is_checkpoint(folder: Path) -> bool:
 
 def description_folder(folder: Path) -> Path:
     return folder / DESCRIPTION if is_checkpoint(folder) else folder
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    file = description_folder(folder) / "config.json"
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} cannot be read: {error}") from None
+
+
+def folder_at_hand(name: str) -> Path | None:
+    """A folder that has the model's config, if there is one without a download."""
+    if folder := local_folder(name):
+        return folder
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent if isinstance(cached, str) else None
 
 
 def local_folder(name: str) -> Path | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,7 @@ class HeadTargets:
     kept: Sequence[NDArray[np.int32]] | None = None  # [R] the ids that a row is normalised over; empty for all
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     logprobs: Tensor  # [T]
     entropies: Tensor  # [T]
     loss: Tensor

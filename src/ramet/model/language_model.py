@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor, nn
 from ramet.model.adapter import Adapter
 from ramet.model.attention import IMPLEMENTATION, Layout
 from ramet.model.head import Head
+from ramet.model.mesh import Mesh
+from ramet.model.moe import Routing
+from ramet.model.shard import Shard
 
 T = TypeVar("T")
 
@@ -20,9 +24,23 @@ class LanguageModel(nn.Module):
         # No dropout: the trainer must give the probabilities that the sampler gave.
         self.stock: Any = stock.eval()
         self.head = Head(stock.get_output_embeddings(), stock.config.get_text_config())
-        self.device: torch.device = stock.device
-        self.compute_dtype = compute_dtype(self.device)
+        self.routing = Routing(stock)
+        self.mesh = Mesh(stock.device)
+        self.shards: dict[str, Shard] = {}
+        """By the name of the weight. Empty on one rank."""
         self.adapter: Adapter | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return compute_dtype(self.device)
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """A view of all of weight `name`, or of something shaped like it, given what this rank holds."""
+        return self.shards[name].view(part) if name in self.shards else part
 
     def forward(self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Head, Tensor], T]) -> T:
         """tokens and positions [N]. `read` takes what it needs from the hidden states [N, D], through the head."""
@@ -34,6 +52,7 @@ class LanguageModel(nn.Module):
             return read(self.head, output.last_hidden_state[0])
 
 
+@cache
 def compute_dtype(device: torch.device) -> torch.dtype:
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float32

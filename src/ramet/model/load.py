@@ -15,7 +15,7 @@ from ramet.errors import UserError
 from ramet.model import lora, support, tensor_store
 from ramet.model.adapter import Adapter
 from ramet.model.blocks import checkpoint_activations
-from ramet.model.config import TrainerModelConfig
+from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.files import description_folder, is_checkpoint
 from ramet.model.language_model import LanguageModel
 
@@ -23,20 +23,20 @@ transformers.logging.disable_progress_bar()
 
 
 def load_config(name: str, folder: Path, seq_len: int) -> Any:
-    with _naming(name):
+    with naming(name):
         config = AutoConfig.from_pretrained(description_folder(folder), trust_remote_code=False)
     support.check_config(name, config, seq_len)
     return config
 
 
 def load_tokenizer(name: str, folder: Path) -> Any:
-    with _naming(name):
+    with naming(name):
         return AutoTokenizer.from_pretrained(description_folder(folder), trust_remote_code=False)
 
 
 def load_stop_ids(folder: Path, config: Any) -> frozenset[int]:
     """Every id that the model's files name as an end of text. The rest of a generation config is never used."""
-    sources = [config.get_text_config(), _generation_config(folder)]
+    sources = [config.get_text_config(), load_generation_config(folder)]
     named = [getattr(source, "eos_token_id", None) for source in sources]
     return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
 
@@ -48,24 +48,39 @@ def load_model(
     device: torch.device,
     training: TrainerModelConfig | None = None,
     seed: int = 0,
+    objective: Objective = "rl",
 ) -> LanguageModel:
     """With fp32 weights, whatever the files hold: small steps must add up. A LoRA checkpoint comes merged."""
-    with _naming(name):
+    with naming(name):
         stock = _merged_stock(name, folder, config)
     model = support.adopt(name, stock.to(device))
-    if training and training.lora:
-        lora.attach(stock, training.lora, seed)
-        model.adapter = Adapter.on(name, folder, training.lora)
-    if training and training.ac:
-        checkpoint_activations(stock, training.ac.freq)
+    if training:
+        prepare_for_training(model, name, folder, training, objective, seed)
     return model
+
+
+def prepare_for_training(
+    model: LanguageModel, name: str, folder: Path, options: TrainerModelConfig, objective: Objective, seed: int
+) -> None:
+    routing = model.routing
+    routing.fp32 = objective == "rl" if options.moe_router_dtype == "auto" else options.moe_router_dtype == "float32"
+    routing.balanced = options.force_balanced_routing
+    routing.recorded = options.router_replay and objective == "rl" and bool(routing.layers)
+    if objective == "rl" if options.freeze_moe_router == "auto" else options.freeze_moe_router:
+        for layer in routing.layers:
+            layer.router.requires_grad_(False)
+    if options.lora:
+        lora.attach(model.stock, options.lora, seed)
+        model.adapter = Adapter.on(name, folder, options.lora)
+    if options.ac:
+        checkpoint_activations(model.stock, options.ac.freq)
 
 
 def load_unmerged(checkpoint: Path) -> LanguageModel:
     """A checkpoint's model as its trainer held it, on the CPU."""
     name = str(checkpoint)
     config = load_config(name, checkpoint, seq_len=1)
-    with _naming(name):
+    with naming(name):
         model = LanguageModel(_from_checkpoint(checkpoint, config))
     model.adapter = Adapter.read(checkpoint)
     return model
@@ -73,7 +88,12 @@ def load_unmerged(checkpoint: Path) -> LanguageModel:
 
 def checkpoint_weights(model: LanguageModel) -> dict[str, Tensor]:
     """What a checkpoint holds of the model: every weight, or under LoRA the adapter alone."""
-    return _adapter_weights(model.stock) if model.adapter else weights(model.stock)
+    return _adapter_only(whole_weights(model)) if model.adapter else whole_weights(model)
+
+
+def whole_weights(model: LanguageModel) -> dict[str, Tensor]:
+    """As `weights`, with each sharded one as a view of the whole."""
+    return {key: model.whole(key.removeprefix("model."), tensor) for key, tensor in weights(model.stock).items()}
 
 
 def weights(stock: Any) -> dict[str, Tensor]:
@@ -82,15 +102,15 @@ def weights(stock: Any) -> dict[str, Tensor]:
     return {f"model.{name}": tensor.detach() for name, tensor in reversed(names.values())}
 
 
-def _adapter_weights(stock: Any) -> dict[str, Tensor]:
-    return {key: tensor for key, tensor in weights(stock).items() if lora.is_adapter_weight(key)}
+def _adapter_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in tensors.items() if lora.is_adapter_weight(key)}
 
 
 def _merged_stock(name: str, folder: Path, config: Any) -> Any:
     if not is_checkpoint(folder):
         return _from_pretrained(name, folder, config)
     stock = _from_checkpoint(folder, config)
-    if lora.layers(stock):
+    if Adapter.read(folder):
         lora.merge(stock)
     return stock
 
@@ -111,18 +131,18 @@ def _from_checkpoint(folder: Path, config: Any) -> Any:
         lora.attach(stock, adapter.lora, seed=0)
     else:
         stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    stock.generation_config = _generation_config(folder) or stock.generation_config
-    tensor_store.load_into(folder, _adapter_weights(stock) if adapter else weights(stock))
+    stock.generation_config = load_generation_config(folder) or stock.generation_config
+    tensor_store.load_into(folder, _adapter_only(weights(stock)) if adapter else weights(stock))
     return stock
 
 
-def _generation_config(folder: Path) -> Any:
+def load_generation_config(folder: Path) -> Any:
     folder = description_folder(folder)
     return GenerationConfig.from_pretrained(folder) if (folder / "generation_config.json").is_file() else None
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:

@@ -1,8 +1,12 @@
-"""Low-rank adapters. A layer keeps its place and its weight's name, and gains two parameters beside it."""
+"""Low-rank adapters. A weight keeps its place and its name, and gains two factors beside it.
+
+A linear layer's `weight` gets `lora_A` [rank, in] and `lora_B` [out, rank]. A stack of experts such as `down_proj` gets
+`down_proj_lora_A` and `down_proj_lora_B`, with the experts as their first dimension.
+"""
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +15,7 @@ from torch import Tensor, nn
 from ramet.errors import UserError
 from ramet.model.blocks import blocks
 from ramet.model.config import LoraConfig, target_pattern
+from ramet.model.moe import moe_layers
 from ramet.model.packed import PackedLinear
 
 _ROUTER = target_pattern("gate|router|shared_expert_gate")
@@ -19,8 +24,8 @@ _ROUTER = target_pattern("gate|router|shared_expert_gate")
 class LoraLinear(PackedLinear):
     """The sampler adds the adapter's product as the trainer does. A merged 16-bit copy would round small steps away."""
 
-    lora_A: nn.Parameter  # [rank, in]
-    lora_B: nn.Parameter  # [out, rank]
+    lora_A: nn.Parameter
+    lora_B: nn.Parameter
     scale: float
 
     def forward(self, input: Tensor) -> Tensor:
@@ -29,66 +34,92 @@ class LoraLinear(PackedLinear):
         output = torch.addmm(super().forward(rows), low_rank, self.lora_B.T, alpha=self.scale)
         return output.view(*input.shape[:-1], self.out_features)
 
-    @torch.no_grad()
-    def merged_weight(self) -> Tensor:
-        return torch.addmm(self.weight, self.lora_B, self.lora_A, alpha=self.scale)
-
 
 def attach(stock: Any, config: LoraConfig, seed: int) -> None:
     """Freeze the model, and give each target an adapter that starts as no change."""
-    targets = _targets(stock, config.target_modules)
+    targets = _target_weights(stock, config.target_modules)
     stock.requires_grad_(False)
     for name in targets:
-        layer = stock.get_submodule(name)
-        layer.__class__, layer.scale = LoraLinear, config.alpha / config.rank
-        layer.lora_A = nn.Parameter(_initial(f"{name}.lora_A", seed, config.rank, layer.in_features).to(layer.weight))
-        layer.lora_B = nn.Parameter(layer.weight.new_zeros(layer.out_features, config.rank))
+        weight, owner = stock.get_parameter(name), _owner(stock, name)
+        *stack, outputs, inputs = (weight.mT if getattr(owner, "is_transposed", False) else weight).shape
+        owner.scale = config.alpha / config.rank
+        if type(owner) is nn.Linear:
+            owner.__class__ = LoraLinear
+        for factor, shape in zip(factor_names(name), [(config.rank, inputs), (outputs, config.rank)], strict=True):
+            value = initial(factor, torch.Size([*stack, *shape]), seed).to(weight)
+            owner.register_parameter(factor.rpartition(".")[2], nn.Parameter(value))
 
 
+def merged(stock: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whole weights by name, with the factors among them folded in. Those given are left as they are."""
+    result = {}
+    for name, weight in weights.items():
+        a, b = (weights.get(factor) for factor in factor_names(name))
+        if a is not None and b is not None:
+            owner, change = _owner(stock, name), b @ a
+            result[name] = weight.add(
+                change.mT if getattr(owner, "is_transposed", False) else change, alpha=owner.scale
+            )
+        elif not is_adapter_weight(name):
+            result[name] = weight
+    return result
+
+
+@torch.no_grad()
 def merge(stock: Any) -> None:
     """Fold the adapters into the weights, which leaves a plain model with nothing frozen."""
-    for layer in layers(stock).values():
-        layer.weight.detach().copy_(layer.merged_weight())
-        del layer.lora_A, layer.lora_B, layer.scale
-        layer.__class__ = nn.Linear  # type: ignore[assignment]
+    weights = dict(stock.named_parameters())
+    for name in [name for name in weights if factor_names(name)[0] in weights]:
+        weights[name].copy_(merged(stock, {key: weights[key] for key in (name, *factor_names(name))})[name])
+        owner = _owner(stock, name)
+        for factor in factor_names(name):
+            delattr(owner, factor.rpartition(".")[2])
+        if isinstance(owner, LoraLinear):
+            owner.__class__ = nn.Linear  # type: ignore[assignment]
     stock.requires_grad_(True)
 
 
-def layers(stock: Any) -> dict[str, LoraLinear]:
-    return {name: module for name, module in stock.named_modules() if isinstance(module, LoraLinear)}
+def factor_names(weight: str) -> tuple[str, str]:
+    stem = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+    return f"{stem}lora_A", f"{stem}lora_B"
 
 
 def is_adapter_weight(name: str) -> bool:
-    return name.endswith((".lora_A", ".lora_B"))
+    return name.endswith(("lora_A", "lora_B"))
 
 
-def _initial(name: str, seed: int, rank: int, width: int) -> Tensor:
+def initial(factor: str, shape: torch.Size, seed: int) -> Tensor:
     """peft's distribution, keyed by seed and name: no order, device or sharding of the layers can change it."""
-    key = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
-    return torch.empty(rank, width).uniform_(-(width**-0.5), width**-0.5, generator=torch.Generator().manual_seed(key))
+    values, bound = torch.zeros(shape, device="cpu"), shape[-1] ** -0.5
+    if factor.endswith("lora_A"):
+        key = int.from_bytes(hashlib.sha256(f"{seed} {factor}".encode()).digest()[:8])
+        values.uniform_(-bound, bound, generator=torch.Generator().manual_seed(key))
+    return values
 
 
-def _targets(stock: Any, wanted: list[str] | None) -> list[str]:
-    linear, stacked = [], []
+def _owner(stock: Any, weight: str) -> Any:
+    return stock.get_submodule(weight.rpartition(".")[0])
+
+
+def _target_weights(stock: Any, wanted: list[str] | None) -> list[str]:
+    layers: dict[str, str] = {}  # what a target is matched against -> the weight's name
     for prefix, block in blocks(stock).items():
         plain = (name for name, module in block.named_modules(prefix=prefix) if type(module) is nn.Linear)
-        linear += [name for name in plain if not _ROUTER.search(name)]
-        stacked += [name for name, weight in block.named_parameters(prefix) if weight.ndim == 3 and "expert" in name]
-    if not linear:
+        layers |= {name: f"{name}.weight" for name in plain if not _ROUTER.search(name)}
+    for layer in moe_layers(stock):
+        layers |= {name: name for name, weight in layer.experts.named_parameters(layer.name) if weight.ndim == 3}
+    if not layers:
         raise UserError(f"LoRA needs linear layers, and the blocks of {stock.config.model_type} have none.")
     if wanted is None:
-        return linear
+        return list(layers.values())
     patterns = [target_pattern(target) for target in wanted]
-    choices = f"The layers that take an adapter are {_kinds(linear)}."
     for target, pattern in zip(wanted, patterns, strict=True):
-        if experts := _kinds(filter(pattern.search, stacked)):
+        if not any(map(pattern.search, layers)):
             raise UserError(
-                f"lora.target_modules: {target!r} matches {experts}, and LoRA on stacked experts is not supported yet. "
-                f"{choices}"
+                f"lora.target_modules: {target!r} matches no linear layer in the model's blocks. "
+                f"The layers that take an adapter are {_kinds(layers)}."
             )
-        if not any(map(pattern.search, linear)):
-            raise UserError(f"lora.target_modules: {target!r} matches no linear layer in the model's blocks. {choices}")
-    return [name for name in linear if any(pattern.search(name) for pattern in patterns)]
+    return [weight for name, weight in layers.items() if any(pattern.search(name) for pattern in patterns)]
 
 
 def _kinds(names: Iterable[str]) -> str:

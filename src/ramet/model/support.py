@@ -41,12 +41,8 @@ def adopt(name: str, stock: Any) -> LanguageModel:
     # A trunk of four tokens, with two branches of four.
     ends, positions = np.repeat([12, 8, 12], 4), np.array([*range(8), *range(4, 8)])
     last_path = [*range(4), *range(8, 12)]
-    expected, again = (
-        stock.eval()(input_ids=tokens[None, path], use_cache=False).logits[0, :8].float().log_softmax(-1)
-        for path in (last_path, last_path * 2)
-    )
-    # Later tokens change only the rounding, which in a trained model can pass 1e-4 on these unlikely tokens.
-    fp32_tolerance = float((4 * (again - expected).abs().mean()).clamp(1e-4, 1e-2))
+    stock.set_experts_implementation("eager")
+    expected = stock.eval()(input_ids=tokens[None, last_path], use_cache=False).logits[0].float().log_softmax(-1)
     try:
         swap_norms(stock)
         model = LanguageModel(stock)
@@ -55,7 +51,8 @@ def adopt(name: str, stock: Any) -> LanguageModel:
     except (TypeError, AttributeError, ValueError, KeyError) as error:
         raise _unsupported(name, stock.config, f"it does not take our attention function ({error})") from None
     gap = float((logits[last_path].log_softmax(-1) - expected).abs().mean())
-    if not gap < (fp32_tolerance if model.compute_dtype == torch.float32 else 0.3):
+    # On these unlikely tokens, rounding alone passes 1e-4 in a trained model.
+    if not gap < (3e-3 if model.compute_dtype == torch.float32 else 0.3):
         why = f"on a forest its log-probabilities are off by {gap:.2g}, so it has a layer kind that we do not know"
         raise _unsupported(name, stock.config, why)
     return model

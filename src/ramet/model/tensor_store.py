@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.tensor import DTensor
 
 from ramet.errors import UserError
 from ramet.model.files import TENSORS
@@ -36,12 +37,16 @@ _METADATA_CLASSES = {
 
 def save(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
     with _plain_errors():
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False))
+        dcp.save(
+            tensors,
+            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False),
+            no_dist=_unsharded(tensors),
+        )
 
 
 def load_into(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
     with _reading(checkpoint):
-        dcp.load(tensors, storage_reader=_Reader(checkpoint / TENSORS))
+        dcp.load(tensors, storage_reader=_Reader(checkpoint / TENSORS), no_dist=_unsharded(tensors))
 
 
 def shapes(checkpoint: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
@@ -52,6 +57,10 @@ def shapes(checkpoint: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
         for name, entry in entries.items()
         if isinstance(entry, TensorStorageMetadata)
     }
+
+
+def _unsharded(tensors: dict[str, Tensor]) -> bool:
+    return not any(isinstance(tensor, DTensor) for tensor in tensors.values())
 
 
 class _Reader(dcp.FileSystemReader):

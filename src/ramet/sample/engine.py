@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from ramet.model import packed
@@ -53,6 +54,7 @@ class Engine:
         finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, token)]
         for job in finished:
             self.scheduler.remove(job)
+            job.completion.routes = np.stack(job.routes) if job.routes else None
         return finished
 
     def publish(self, version: int) -> None:

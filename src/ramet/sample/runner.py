@@ -24,7 +24,8 @@ class Drawn(NamedTuple):
 class Runner:
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self._model = model
-        self.store = KVStore(capacity)
+        self.store, self._capacity = KVStore(capacity), capacity
+        self._routes: NDArray[np.int16] | None = None  # by slot
 
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Drawn]:
@@ -35,13 +36,24 @@ class Runner:
         row_of = {slot: row for row, slot in enumerate(slot for job, start in spans for slot in job.slots[start:])}
         rows, row_of_job = np.unique([row_of[job.slots[-1]] for job in plan.sampling], return_inverse=True)
         device = self._model.device
+        self._model.routing.forced = None
         logits = self._model(
             torch.tensor(tokens, device=device),
             torch.tensor(positions, device=device),
             CachedLayout(self.store, [(np.array(job.slots), start) for job, start in spans], device),
             lambda head, hidden: head.logits(hidden[rows.tolist()]) if len(rows) else None,
         )
+        if self._model.routing.recorded:
+            self._record_routes(list(row_of), plan.sampling)
         return draw(logits[row_of_job.tolist()], plan.sampling) if plan.sampling else []
+
+    def _record_routes(self, slots: list[int], jobs: list[Job]) -> None:
+        taken = self._model.routing.taken().sort().values.cpu().numpy()  # sorted, so that equal routes compare equal
+        if self._routes is None:
+            self._routes = np.empty((self._capacity, *taken.shape[1:]), np.int16)
+        self._routes[slots] = taken
+        for job in jobs:
+            job.routes.extend(self._routes[job.slots[len(job.routes) :]])
 
 
 def draw(logits: Tensor, jobs: list[Job]) -> list[Drawn]:

@@ -6,6 +6,7 @@ or are preempted, and none fails. A preempted request keeps its tokens, and comp
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from ramet.records import Completion, Request
 from ramet.sample.cache import PrefixCache
@@ -21,6 +22,8 @@ class Job:
     slots: list[int] = field(default_factory=list)
     """Where the cache has the first `len(slots)` of them."""
     completion: Completion = field(default_factory=Completion)
+    routes: list[Any] = field(default_factory=list)
+    """With router replay: per token, the experts that it had when this job first used it."""
 
 
 @dataclass

@@ -12,12 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from ramet.model.config import TrainerModelConfig
+from ramet.model.config import Objective, TrainerModelConfig
 from ramet.options import ImportPath, Marker, Options
 
 logger = logging.getLogger(__name__)
 
-Objective = Literal["rl", "sft"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RatioLow = Annotated[float, Field(ge=0, le=1)]
 RatioHigh = Annotated[float, Field(ge=1)]

@@ -1,5 +1,7 @@
 """Packing samples into forests: trees of tokens laid out depth-first, in which a shared prefix stands once."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -7,8 +9,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from ramet.model.moe import FREE
 from ramet.records import Ints, Sample
 
+TOKEN_BITS = 24
 PASS_COST = 16
 """What one more forward pass costs, in tokens, when choosing where to split."""
 WHOLE_VOCABULARY = np.empty(0, np.int32)
@@ -20,6 +24,8 @@ class Forest:
     tokens: Ints  # [N]
     positions: Ints  # [N] a node's depth
     ends: Ints  # [N] where a node's subtree ends: query q sees key k when k <= q < ends[k]
+    counted: NDArray[np.bool_]  # [N] false for padding, and for ancestors that an earlier forest has too
+    routes: NDArray[np.int16] | None  # [N, layers, k] the experts to replay, or `FREE`
     targets: NDArray[np.void]  # [T] `TARGET` records, ordered by node, temperature and kept set
     target_nodes: Ints  # [T] the node that predicts each target
     target_tokens: Ints  # [T]
@@ -32,42 +38,48 @@ class Forest:
 class _Path:
     """From a root to a leaf, with the samples that lie along it."""
 
-    tokens: Ints
+    keys: Ints
     shared: int
-    """How many tokens it has in common with the path before it."""
+    """How many nodes it has in common with the path before it."""
     samples: list[tuple[Sample, int]] = field(default_factory=list)
     """Each with the origin of its first target."""
 
 
-def pack(samples: Sequence[Sample], budget: int) -> list[Forest]:
+def pack(samples: Sequence[Sample], budget: int, fill: int = 1) -> list[Forest]:
     """Forests of at most `budget` tokens, with each target in one. A single path over the budget stands alone.
 
+    With `fill`, they are cut smaller, to come as near as they can to a multiple of that many.
     The result does not depend on the order of `samples`.
     """
     paths = _leaf_paths(samples)
-    return [_lay_out(paths[start:stop]) for start, stop in pairwise(_cheapest_cuts(paths, budget))]
+    cuts = _cheapest_cuts(paths, budget, PASS_COST) if fill == 1 else _even_cuts(paths, budget, fill)
+    return [_lay_out(paths[start:stop]) for start, stop in pairwise(cuts)]
 
 
-def _inputs(sample: Sample) -> Ints:
-    """Tokens from the last target on predict nothing."""
-    return sample.token_ids[: sample.targets["index"].max()]
+def _keys(sample: Sample) -> Ints:
+    """Nodes merge where these agree: the token in the low 24 bits, and a hash of its route above them."""
+    tokens = sample.token_ids[: sample.targets["index"].max()]  # those from the last target on predict nothing
+    if sample.routes is None:
+        return tokens
+    routes = sample.routes[: len(tokens)].reshape(len(tokens), -1) + 1
+    return tokens + (routes @ np.random.default_rng(0).integers(2**39, size=routes.shape[1]) << TOKEN_BITS)
 
 
 def _leaf_paths(samples: Sequence[Sample]) -> list[_Path]:
     def order(entry: tuple[Sample, int]) -> tuple[bytes, bytes, bytes]:
         sample, _ = entry
         # Any order by content is depth-first, as it keeps those with a common prefix together.
-        return _inputs(sample).tobytes(), sample.token_ids.tobytes(), sample.targets.tobytes()
+        return _keys(sample).tobytes(), sample.token_ids.tobytes(), sample.targets.tobytes()
 
     paths: list[_Path] = []
     entries = zip(samples, accumulate((len(sample.targets) for sample in samples), initial=0), strict=False)
     for sample, origin in sorted((entry for entry in entries if len(entry[0].targets)), key=order):
-        tokens = _inputs(sample)
-        shared = _common_length(paths[-1].tokens, tokens) if paths else 0
-        if paths and shared == len(paths[-1].tokens):
-            paths[-1].tokens = tokens
+        keys = _keys(sample)
+        shared = _common_length(paths[-1].keys, keys) if paths else 0
+        if paths and shared == len(paths[-1].keys):
+            paths[-1].keys = keys
         else:
-            paths.append(_Path(tokens, shared))
+            paths.append(_Path(keys, shared))
         paths[-1].samples.append((sample, origin))
     return paths
 
@@ -78,16 +90,24 @@ def _common_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _cheapest_cuts(paths: list[_Path], budget: int) -> list[int]:
+def _even_cuts(paths: list[_Path], budget: int, multiple: int) -> list[int]:
+    def fewest(size: int) -> list[int]:
+        return _cheapest_cuts(paths, size, pass_cost=budget)
+
+    room = math.ceil((len(fewest(budget)) - 1) / multiple) * multiple
+    return fewest(bisect_left(range(budget), True, key=lambda size: len(fewest(size)) - 1 <= room))
+
+
+def _cheapest_cuts(paths: list[_Path], budget: int, pass_cost: int) -> list[int]:
     """Where forests start and end in `paths`, so that the fewest ancestors are repeated."""
     shared = np.array([path.shared for path in paths], dtype=np.int64)
-    own_before = np.cumsum([0, *(len(path.tokens) - path.shared for path in paths)])
+    own_before = np.cumsum([0, *(len(path.keys) - path.shared for path in paths)])
     cost, start_of = np.zeros(len(paths) + 1), [0] * (len(paths) + 1)
     for stop in range(1, len(paths) + 1):
         earliest = min(int(np.searchsorted(own_before, own_before[stop] - budget)), stop - 1)
         starts = np.arange(earliest, stop)
         fits = (shared[starts] + own_before[stop] - own_before[starts] <= budget) | (starts == stop - 1)
-        costs = np.where(fits, cost[starts] + shared[starts] + PASS_COST, np.inf)
+        costs = np.where(fits, cost[starts] + shared[starts] + pass_cost, np.inf)
         cost[stop], start_of[stop] = costs.min(), earliest + int(costs.argmin())
     cuts = [len(paths)]
     while cuts[-1]:
@@ -96,17 +116,21 @@ def _cheapest_cuts(paths: list[_Path], budget: int) -> list[int]:
 
 
 def _lay_out(paths: list[_Path]) -> Forest:
-    size = paths[0].shared + sum(len(path.tokens) - path.shared for path in paths)
+    size = paths[0].shared + sum(len(path.keys) - path.shared for path in paths)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     columns = []
+    routes = None
     kept: list[NDArray[np.int32]] = []
     nodes, filled = np.empty(0, np.int64), 0  # nodes: those of the current path
     for path in paths:
         shared = path.shared if filled else 0
-        own = np.arange(filled, filled + len(path.tokens) - shared)
-        tokens[own], positions[own] = path.tokens[shared:], np.arange(shared, len(path.tokens))
+        own = np.arange(filled, filled + len(path.keys) - shared)
+        tokens[own], positions[own] = path.keys[shared:] % 2**TOKEN_BITS, np.arange(shared, len(path.keys))
         nodes, filled = np.concatenate([nodes[:shared], own]), filled + len(own)
         ends[nodes] = filled
+        if (route := path.samples[-1][0].routes) is not None:  # that sample is the longest
+            routes = np.full((size, *route.shape[1:]), FREE, np.int16) if routes is None else routes
+            routes[own] = route[shared : len(path.keys)]
         for sample, origin in path.samples:
             at = sample.targets["index"]
             columns.append((sample.targets, nodes[at - 1], sample.token_ids[at], origin + np.arange(len(at))))
@@ -115,7 +139,7 @@ def _lay_out(paths: list[_Path]) -> Forest:
     sets, kept_sets = _distinct(kept)
     order = np.lexsort((sets, targets["temperature"], target_nodes))
     by_target = targets[order], target_nodes[order], target_tokens[order], origins[order], sets[order]
-    return Forest(tokens, positions, ends, *by_target, kept_sets)
+    return Forest(tokens, positions, ends, np.arange(size) >= paths[0].shared, routes, *by_target, kept_sets)
 
 
 def _distinct(kept: list[NDArray[np.int32]]) -> tuple[Ints, list[NDArray[np.int32]]]:

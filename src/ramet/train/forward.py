@@ -7,12 +7,16 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.distributed.fsdp import FSDPModule
 
+from ramet.model.attention import Layout
+from ramet.model.context_parallel import SplitLayout
 from ramet.model.forest_attention import ForestLayout
 from ramet.model.head import HeadTargets, Scores, TokenLoss
 from ramet.model.language_model import LanguageModel
 from ramet.records import Sample
-from ramet.train.forest import Forest, pack
+from ramet.train.balance import own_forests, own_span, pack_for
+from ramet.train.forest import Forest
 
 
 def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
@@ -25,23 +29,33 @@ def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
 def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[NDArray[np.float32]]:
     """The log-probability of each sample's targets, at their temperature and over their kept sets. No gradient."""
     bounds = list(accumulate((len(sample.targets) for sample in samples), initial=0))
-    logprobs = np.empty(bounds[-1], np.float32)
+    logprobs = torch.zeros(bounds[-1], device=model.device)
     with torch.no_grad():
-        for forest in pack(samples, budget):
-            logprobs[forest.target_origins] = score_forest(model, forest).logprobs.cpu().numpy()
-    return [logprobs[start:stop] for start, stop in pairwise(bounds)]
+        for forest in own_forests(pack_for(samples, budget, model.mesh.data_ranks), model.mesh):
+            logprobs[torch.as_tensor(forest.target_origins, device=model.device)] = score_forest(model, forest).logprobs
+    if isinstance(model, FSDPModule):
+        model.reshard()  # the root keeps its weights gathered for a backward pass, which does not come
+    values = model.mesh.total(logprobs).cpu().numpy()
+    return [values[start:stop] for start, stop in pairwise(bounds)]
 
 
 def score_forest(model: LanguageModel, forest: Forest, token_loss: TokenLoss | None = None) -> Scores:
     """Scores in the order of `forest.targets`."""
-    layout = ForestLayout(forest.ends, forest.positions, model.device)
-    tokens, positions = (torch.as_tensor(array, device=model.device) for array in (forest.tokens, forest.positions))
-    targets = _head_targets(forest, model.device)
+    mesh, span = model.mesh, own_span(forest, model.mesh)
+    layout: Layout = ForestLayout(forest.ends, forest.positions, mesh.device)
+    if mesh.cp_group:
+        layout = SplitLayout(layout, mesh.cp_group)
+    tokens, positions = (
+        torch.as_tensor(array[span], device=mesh.device) for array in (forest.tokens, forest.positions)
+    )
+    routes = forest.routes
+    model.routing.forced = None if routes is None else torch.as_tensor(routes[span], device=mesh.device).long()
+    targets = _head_targets(forest, span.start, mesh.device)
     return model(tokens, positions, layout, lambda head, hidden: head.score(hidden, targets, token_loss))
 
 
-def _head_targets(forest: Forest, device: torch.device) -> HeadTargets:
-    nodes, temperatures, sets = forest.target_nodes, forest.targets["temperature"], forest.target_sets
+def _head_targets(forest: Forest, first_node: int, device: torch.device) -> HeadTargets:
+    nodes, temperatures, sets = forest.target_nodes - first_node, forest.targets["temperature"], forest.target_sets
     temperatures = np.where(temperatures == 0, 1, temperatures)  # a greedy draw has the log-probabilities of 1
     opens_row = np.ones(len(nodes), bool)
     opens_row[1:] = (nodes[1:] != nodes[:-1]) | (temperatures[1:] != temperatures[:-1]) | (sets[1:] != sets[:-1])

@@ -1,7 +1,7 @@
 """Muon: a matrix moves along its orthogonalised momentum. Every other weight is left to AdamW."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from ramet.model.shard import Shard, gathered
 from ramet.train.config import MuonConfig
 
 NEWTON_SCHULZ_STEPS = 5
@@ -45,15 +46,15 @@ def hidden_matrices(stock: Any) -> set[Tensor]:
 class Muon(Optimizer):
     def __init__(
         self,
-        matrices: Iterable[Tensor],
+        matrices: Mapping[Tensor, Shard | None],
         others: Iterable[Tensor],
         config: MuonConfig,
         lr: float,
         weight_decay: float,
         compute_dtype: torch.dtype,
     ) -> None:
-        super().__init__([{"params": matrices}, {"params": others}], {"lr": lr, "weight_decay": weight_decay})
-        self._config, self._compute_dtype = config, compute_dtype
+        super().__init__([{"params": list(matrices)}, {"params": list(others)}], {"lr": lr, "weight_decay": weight_decay})
+        self._shards, self._config, self._compute_dtype = matrices, config, compute_dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -67,9 +68,12 @@ class Muon(Optimizer):
         if not state:
             state["momentum"] = torch.zeros_like(weight)
         nesterov = grad.lerp(state["momentum"].lerp_(grad, 1 - mu), mu)
-        direction = orthogonalise(nesterov.to(self._compute_dtype))  # its RMS is 1 / sqrt(the long side)
-        size = ADAMW_UPDATE_RMS * math.sqrt(max(weight.shape[-2:]))
-        weight.mul_(1 - lr * weight_decay).add_(direction, alpha=-lr * size)
+        whole, rows = nesterov.to(self._compute_dtype), slice(None)
+        if (shard := self._shards[weight]) and weight.ndim == 2:  # a shard of a stack has whole matrices already
+            whole, rows = gathered(shard.view(whole)), shard.rows
+        if weight.numel():
+            size = ADAMW_UPDATE_RMS * math.sqrt(max(whole.shape[-2:]))  # the direction's RMS is 1 / sqrt(the long side)
+            weight.mul_(1 - lr * weight_decay).add_(orthogonalise(whole)[rows], alpha=-lr * size)
 
     def _update_other(self, weight: Tensor, grad: Tensor, lr: float, weight_decay: float) -> None:
         state = self.state[weight]

@@ -6,22 +6,25 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
+from ramet.model.config import Objective
 from ramet.model.language_model import LanguageModel
-from ramet.train.config import Objective, OptimizerConfig
+from ramet.train.config import OptimizerConfig
 from ramet.train.muon import Muon, hidden_matrices
 
 
-def build_optimizer(config: OptimizerConfig, objective: Objective, model: LanguageModel) -> Optimizer:
-    """Over the weights that require a gradient."""
-    weights = [weight for weight in model.stock.parameters() if weight.requires_grad]
+def build_optimizer(
+    config: OptimizerConfig, objective: Objective, model: LanguageModel, rows: dict[str, Tensor]
+) -> Optimizer:
+    """Over this rank's rows of the weights that are trained, by name."""
+    weights = list(rows.values())
     lr, weight_decay = config.lr_for(objective), config.weight_decay_for(objective)
     if config.type == "adamw":
         return AdamW(weights, lr=lr, betas=(config.betas1, config.betas2), weight_decay=weight_decay, fused=True)
     if config.type == "sign_sgd":
         return SignSGD(weights, lr, weight_decay)
     hidden = hidden_matrices(model.stock)
-    matrices = [weight for weight in weights if weight in hidden]
-    others = [weight for weight in weights if weight not in hidden]
+    matrices = {own: model.shards.get(name) for name, own in rows.items() if model.stock.get_parameter(name) in hidden}
+    others = [weight for weight in weights if weight not in matrices]
     return Muon(matrices, others, config, lr, weight_decay, model.compute_dtype)
 
 

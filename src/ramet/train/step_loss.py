@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -44,13 +45,15 @@ class StepLoss:
             self._counts.update({part: int(mask.sum()) for part, mask in masks.items()})
             self.trained_tokens += int(np.any(list(masks.values()), axis=0).sum())
             self.samples += _trained(sample, masks)
+        self.scored_tokens = sum(len(sample.targets) for sample in self.samples)
+        self.sampled_tokens = sum(int(policy_members(sample.targets).sum()) for sample in self.samples)
 
     def on(self, targets: NDArray[np.void], device: torch.device) -> TokenLoss:
         parts = [self._part_on(part, targets, mask, device) for part, mask in members(targets).items() if mask.any()]
         return lambda span, logprobs: sum((part(span, logprobs) for part in parts), logprobs.new_zeros(()))
 
     def metrics(self) -> Metrics:
-        """Once every target has been scored."""
+        """Once this rank's targets have been scored. The step's are the sum over ranks."""
         metrics = {key: float(total) for key, total in self._totals.items()}
         return {"loss/mean": sum(metrics.get(f"loss/{part}", 0.0) for part in INPUTS)} | metrics
 
@@ -79,12 +82,12 @@ class StepLoss:
 
 def _trained(sample: Sample, masks: dict[str, NDArray[np.bool_]]) -> Iterator[Sample]:
     if sample.kept is None:
-        yield Sample(sample.token_ids, _only(sample.targets, masks)[0])
+        yield replace(sample, targets=_only(sample.targets, masks)[0])
         return
     # Only what the policy drew is normalised over a kept set. For ce, the same token stands again without one.
     targets, chosen = _only(sample.targets, {part: masks[part] for part in ("rl", "ref_kl")})
-    yield Sample(sample.token_ids, targets, [ids for ids, used in zip(sample.kept, chosen, strict=True) if used])
-    yield Sample(sample.token_ids, _only(sample.targets, {"ce": masks["ce"]})[0])
+    yield replace(sample, targets=targets, kept=[ids for ids, used in zip(sample.kept, chosen, strict=True) if used])
+    yield replace(sample, targets=_only(sample.targets, {"ce": masks["ce"]})[0], kept=None)
 
 
 def _only(targets: NDArray[np.void], masks: dict[str, NDArray[np.bool_]]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:

@@ -1,27 +1,32 @@
-"""The one trainer. Objectives differ only in the samples that they give it."""
+"""The one trainer. Objectives differ only in the samples that they give it.
+
+On several ranks, each makes every call with the same arguments and gets the same result.
+"""
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ramet.errors import RunError
 from ramet.model import tensor_store
+from ramet.model.config import Objective
 from ramet.model.language_model import LanguageModel
 from ramet.model.load import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
-from ramet.train.config import IPOConfig, Objective, TrainerConfig, TrainingOptions
-from ramet.train.forest import Forest, pack
+from ramet.train.balance import own_forests, pack_for
+from ramet.train.config import IPOConfig, TrainerConfig, TrainingOptions
+from ramet.train.expert_load import ExpertLoad
+from ramet.train.forest import Forest
 from ramet.train.forward import score_forest, token_budget
 from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import build_rl_loss
-from ramet.train.optimizers import build_optimizer
 from ramet.train.schedule import learning_rate
 from ramet.train.step_loss import StepLoss, policy_members
+from ramet.train.updater import Updater
 
 logger = logging.getLogger(__name__)
 
@@ -29,81 +34,75 @@ MAX_NON_FINITE_STREAK = 10
 
 
 class ForestTrainer:
-    def __init__(self, model: LanguageModel, config: TrainingOptions, objective: Objective = "rl") -> None:
+    def __init__(
+        self, model: LanguageModel, config: TrainingOptions, objective: Objective = "rl", offload: bool = False
+    ) -> None:
         self.model, self.config = model, config
-        self.parameters = {name: weight for name, weight in model.stock.named_parameters() if weight.requires_grad}
-        self.optimizer = build_optimizer(config.optim, objective, model)
+        self.updater = Updater(model, config.optim, objective, offload)
+        self.parameters, self.optimizer = self.updater.parameters, self.updater.optimizer
         self.total_steps: int | None = None
         """The run's last step. A schedule that decays needs it before the first."""
+        self.budget = token_budget(config.micro_batch_tokens, model.device)
         self._peak_lr = config.optim.lr_for(objective)
         self._rl_loss = build_rl_loss(config.loss if isinstance(config, TrainerConfig) else IPOConfig())
-        self._budget = token_budget(config.micro_batch_tokens, model.device)
         self._non_finite_streak = 0
 
     def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
         lr = learning_rate(self.config.scheduler, self._peak_lr, step, self.total_steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        metrics = self.backward(samples) | {"optim/lr": lr}
-        norm = metrics["optim/grad_norm"] = clip_gradient(self.parameters.values(), self.config.optim.max_norm)
-        metrics["optim/skipped"] = int(not math.isfinite(norm))
+        metrics = self.backward(samples)
+        norm = clip_gradient(list(self.updater.gradients().values()), self.config.optim.max_norm, self.model.mesh)
+        metrics |= {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped": int(not math.isfinite(norm))}
         updated = math.isfinite(norm) and metrics["tokens/trained"] > 0
         if updated:
-            self.optimizer.step()
+            self.updater.step(lr)
             self._non_finite_streak = 0
-        self.optimizer.zero_grad()
+        self.updater.clear_gradients()
         if not math.isfinite(norm):
             self._count_non_finite(step)
         return StepResult(metrics, updated)
 
     def backward(self, samples: Sequence[Sample]) -> Metrics:
         """Add the gradient of the samples' loss to the parameters."""
-        loss = StepLoss(self._rl_loss, samples)
-        computed, entropies, log_ratios = 0, [], []
-        for forest in self._forests(loss.samples):
+        loss, load, mesh = StepLoss(self._rl_loss, samples), ExpertLoad(self.model), self.model.mesh
+        forests = self._forests(loss.samples)
+        sums: Metrics = defaultdict(float)
+        for forest in own_forests(forests, mesh):
             scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device))
+            load.add(forest)
             scores.loss.backward()
-            computed += len(forest.tokens)
-            entropies.append(scores.entropies.cpu().numpy())
-            if (sampled := policy_members(forest.targets)).any():
-                log_ratios.append((scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[sampled])
-        metrics: Metrics = {
+            log_ratios = (scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[
+                policy_members(forest.targets)
+            ]
+            sums["entropy/mean"] += float(scores.entropies.sum()) / loss.scored_tokens
+            if loss.sampled_tokens:
+                sums["mismatch_kl/mean"] += float((np.expm1(log_ratios) - log_ratios).sum()) / loss.sampled_tokens
+        metrics: Metrics = defaultdict(float)
+        for of_rank in mesh.gather(dict(sums) | loss.metrics()):
+            for key, value in of_rank.items():
+                metrics[key] += value
+        return {
             "tokens/flat": sum(len(sample.token_ids) for sample in samples),
-            "tokens/computed": computed,
+            "tokens/computed": sum(len(forest.tokens) for forest in forests),
             "tokens/trained": loss.trained_tokens,
+            **metrics,
+            **load.metrics(),
         }
-        if entropies:
-            metrics["entropy/mean"] = float(np.concatenate(entropies).mean())
-        if log_ratios:
-            log_ratio = np.concatenate(log_ratios)
-            metrics["mismatch_kl/mean"] = float((np.expm1(log_ratio) - log_ratio).mean())
-        return metrics | loss.metrics()
 
     def save(self, checkpoint: Path) -> None:
-        tensor_store.save(checkpoint, checkpoint_weights(self.model) | self._optimizer_tensors())
+        tensor_store.save(checkpoint, checkpoint_weights(self.model) | self.updater.state())
 
     def load(self, checkpoint: Path) -> None:
-        """Weights and optimizer state. The optimizer's settings stay those of the config."""
-        for key, (shape, dtype) in tensor_store.shapes(checkpoint).items():
-            if key.startswith("optim."):
-                name, _, slot = key.removeprefix("optim.").rpartition(".")
-                parameter = self.parameters[name]
-                self.optimizer.state[parameter][slot] = torch.empty(shape, dtype=dtype, device=parameter.device)
-        tensor_store.load_into(checkpoint, checkpoint_weights(self.model) | self._optimizer_tensors())
+        """Weights and optimizer state, whatever layout wrote them. The optimizer's settings stay the config's."""
+        self.updater.make_room_for(checkpoint)
+        tensor_store.load_into(checkpoint, checkpoint_weights(self.model) | self.updater.state())
 
     def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
-        forests = pack(samples, self._budget)
-        if len(forests) > 1 and self.config.micro_batch_tokens == "auto":
+        ranks = self.model.mesh.data_ranks
+        forests = pack_for(samples, self.budget, ranks)
+        if len(forests) > ranks and self.config.micro_batch_tokens == "auto":
             # Every forest but the first shares the memory with the gradient.
-            return pack(samples, int(0.7 * self._budget))
+            return pack_for(samples, int(0.7 * self.budget), ranks)
         return forests
-
-    def _optimizer_tensors(self) -> dict[str, Tensor]:
-        return {
-            f"optim.{name}.{slot}": tensor
-            for name, parameter in self.parameters.items()
-            for slot, tensor in self.optimizer.state.get(parameter, {}).items()
-        }
 
     def _count_non_finite(self, step: int) -> None:
         self._non_finite_streak += 1

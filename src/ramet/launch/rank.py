@@ -1,0 +1,71 @@
+"""Inside a trainer rank, which torchrun has started: runs the functions that the launcher sends."""
+
+import logging
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import Client, Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ramet.errors import RunError, UserError
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass
+class Rank:
+    """The first argument of every function that runs on the ranks."""
+
+    device: torch.device
+    held: dict[str, Any] = field(default_factory=dict)
+    """What one call leaves for the next."""
+
+
+def main(address: str, log_stem: str) -> NoReturn:
+    number = int(os.environ["RANK"])
+    with open(f"{log_stem}.rank-{number}.log", "ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    launcher, calls = Client(address), queue.SimpleQueue[bytes]()
+    launcher.send(number)
+    threading.Thread(target=_listen, args=(launcher, calls), daemon=True).start()
+    rank = Rank(_join_the_others())
+    while True:
+        try:
+            function, arguments = pickle.loads(calls.get())
+            launcher.send((function(rank, *arguments), None))
+        except Exception as error:
+            traceback.print_exc()
+            known = isinstance(error, UserError | RunError | OSError)
+            launcher.send((None, error if known else f"{type(error).__name__}: {error}"))
+
+
+def _join_the_others() -> torch.device:
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
+        return torch.device("cpu")
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT)
+    return device
+
+
+def _listen(launcher: Connection, calls: queue.SimpleQueue[bytes]) -> NoReturn:
+    """On a thread of its own, so that the rank goes when the launcher does, even from inside a collective."""
+    try:
+        while True:
+            calls.put(launcher.recv_bytes())
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,79 @@
+"""The optimizer, on this rank's rows of each weight as plain tensors: so it need not know of meshes."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ramet.model import tensor_store
+from ramet.model.config import Objective
+from ramet.model.language_model import LanguageModel
+from ramet.model.shard import local
+from ramet.train.config import OptimizerConfig
+from ramet.train.optimizers import build_optimizer
+
+OFFLOAD_BATCH = 16
+"""Weights whose state is on the device at a time. A count and not a size, as it must be the same on all ranks."""
+
+
+class Updater:
+    def __init__(self, model: LanguageModel, config: OptimizerConfig, objective: Objective, offload: bool) -> None:
+        self._model, self._offload = model, offload
+        self.parameters = {name: weight for name, weight in model.stock.named_parameters() if weight.requires_grad}
+        self._rows = {name: local(weight).detach() for name, weight in self.parameters.items()}
+        self.optimizer = build_optimizer(config, objective, model, self._rows)
+        self._host_buffers: dict[tuple[str, str], Tensor] = {}
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Each as a view of the whole gradient."""
+        weights = self.parameters.items()
+        return {name: self._model.whole(name, weight.grad) for name, weight in weights if weight.grad is not None}
+
+    def step(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        names = list(self.parameters)
+        size = OFFLOAD_BATCH if self._offload else len(names)
+        for start in range(0, len(names), size):
+            self._step(names[start : start + size])
+
+    def clear_gradients(self) -> None:
+        for weight in self.parameters.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        """Under its keys in a checkpoint."""
+        return {
+            f"optim.{name}.{slot}": self._model.whole(name, tensor) if tensor.ndim else tensor
+            for name, rows in self._rows.items()
+            for slot, tensor in self.optimizer.state.get(rows, {}).items()
+        }
+
+    def make_room_for(self, checkpoint: Path) -> None:
+        """Allocate the state that the checkpoint has, for `state()` to be read into."""
+        for key, (shape, dtype) in tensor_store.shapes(checkpoint).items():
+            name, _, slot = key.removeprefix("optim.").rpartition(".")
+            if key.startswith("optim.") and (rows := self._rows.get(name)) is not None:
+                self.optimizer.state[rows][slot] = rows.new_empty(rows.shape if shape else (), dtype=dtype)
+                self._stow(name)
+
+    def _step(self, names: list[str]) -> None:
+        for name in names:
+            weight, rows = self.parameters[name], self._rows[name]
+            rows.data = local(weight).data  # FSDP may move a shard when it first runs
+            rows.grad = None if weight.grad is None else local(weight.grad)
+            if self._offload:
+                state = self.optimizer.state[rows]
+                state |= {slot: tensor.to(rows.device, copy=True, non_blocking=True) for slot, tensor in state.items()}
+        self.optimizer.step()
+        for name in names:
+            self._rows[name].grad = None
+            self._stow(name)
+
+    def _stow(self, name: str) -> None:
+        """Move a weight's state to its host buffers, which are allocated once."""
+        state = self.optimizer.state[self._rows[name]] if self._offload else {}
+        for slot, tensor in state.items():
+            if (name, slot) not in self._host_buffers:
+                self._host_buffers[name, slot] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            state[slot] = self._host_buffers[name, slot].copy_(tensor)

@@ -1,0 +1,129 @@
+"""Mixture-of-experts layers on one rank."""
+
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+from ramet.model import export, load
+from ramet.model.config import TrainerModelConfig
+from ramet.model.layout import plan_layout
+from ramet.records import TARGET, Request, Sample
+from ramet.sample.config import InferenceConfig
+from ramet.sample.engine import Engine
+from ramet.train.config import TrainerConfig
+from ramet.train.forest import pack
+from ramet.train.forward import score_samples
+from ramet.train.trainer import ForestTrainer
+from tests import tiny
+from tests.samples import random_samples
+from tests.train.test_trainer import assert_equals_stock
+
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 16},
+    "granitemoe": {"num_local_experts": 6},
+    "gpt_oss": {"num_local_experts": 6},
+    "glm4_moe": {"n_routed_experts": 6, "moe_intermediate_size": 10, "first_k_dense_replace": 0},
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    sizes = FAMILIES[request.param] | {"num_experts_per_tok": 2}
+    return tiny.save(tmp_path_factory.mktemp(request.param), request.param, **sizes)
+
+
+def for_training(folder, objective="rl", **options):
+    config = load.load_config(str(folder), folder, 64)
+    return load.load_model(str(folder), folder, config, tiny.CPU, TrainerModelConfig(**options), 0, objective)
+
+
+def sampled(model):
+    engine = Engine(model, InferenceConfig(kv_cache_tokens=40), 40, str)  # small enough to preempt
+    engine.publish(0)
+    jobs = [engine.add(Request([*range(10, 20), 30 + seed % 2], 10, seed=seed)) for seed in range(6)]
+    while engine.busy:
+        engine.step()
+    samples = []
+    for job in jobs:
+        targets = np.zeros(10, TARGET)
+        targets["index"], targets["temperature"], targets["logprob"] = 11 + np.arange(10), 1, job.completion.logprobs
+        samples.append(Sample(np.array(job.tokens), targets, routes=job.completion.routes))
+    return samples
+
+
+def gap(model, samples):
+    scores = score_samples(model, samples, 50)
+    return max(np.abs(score - sample.targets["logprob"]).max() for score, sample in zip(scores, samples, strict=True))
+
+
+def test_grouped_experts_equal_stock(folder):
+    assert_equals_stock(folder, random_samples(0), 50)
+
+
+def test_replay_takes_the_samplers_experts_with_the_trainers_gate_weights(folder):
+    model = for_training(folder, router_replay=True, freeze_moe_router=False)
+    samples = sampled(model)
+    assert samples[0].routes.shape == (20, 2, 2) and gap(model, samples) < 1e-5
+    with torch.no_grad():
+        for layer in model.routing.layers:
+            layer.router.weight.neg_()
+    score_samples(model, samples[:1], 50)
+    assert model.routing.taken().tolist() == samples[0].routes.tolist()
+    assert gap(model, samples) > 1e-4, "the gate weights are the trainer's own"
+    score_samples(model, [replace(samples[0], routes=None)], 50)
+    assert model.routing.taken().sort().values.tolist() != samples[0].routes.tolist()
+
+
+def test_nodes_merge_only_where_their_routes_agree():
+    targets = np.zeros(1, TARGET)
+    targets["index"] = 5
+    routes = np.ones((5, 2, 2), np.int16)
+    other = routes.copy()
+    other[3, 1, 0] = 0
+    (forest,) = pack([Sample(np.arange(6), targets, routes=each) for each in (routes, routes, other, None)], 100)
+    assert len(forest.tokens) == 5 + 2 + 5 and (forest.routes == -1).all((1, 2)).sum() == 5
+
+
+def test_the_load_metrics_match_a_count_of_the_stock_routers_choices(folder):
+    sample, stock, counts = random_samples(3, count=1, longest_branch=40)[0], tiny.stock(folder), []
+    for name, module in stock.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, args: counts.append(np.bincount(args[1].ravel(), minlength=6)))
+    stock(torch.tensor(sample.token_ids[None, : sample.targets["index"].max()]))
+    loads = np.array(counts) / np.mean(counts, axis=1, keepdims=True)
+    metrics = ForestTrainer(for_training(folder), TrainerConfig()).backward([sample])
+    assert metrics["max_vio/mean"] == pytest.approx(loads.max() - 1)
+    assert metrics["expert_load/cv/mean"] == pytest.approx(loads.std(1).mean())
+    assert metrics["expert_load/max_mean/max"] == pytest.approx(loads.max())
+    assert metrics["expert_load/cold_frac/mean"] == pytest.approx((loads < 0.1).mean())
+
+
+def test_forced_balance_gives_every_expert_the_same_load(folder):
+    (sample,) = random_samples(0, count=1)
+    targets = sample.targets[:1]
+    targets["index"] = 12
+    trainer = ForestTrainer(for_training(folder, force_balanced_routing=True), TrainerConfig())
+    assert trainer.backward([Sample(np.arange(13), targets)])["expert_load/max_mean/max"] == 1
+
+
+@pytest.mark.parametrize("targets", [["experts"], ["experts.down_proj"], None])
+def test_peft_loads_an_adapter_on_experts_and_all_agree_on_the_logits(folder, tmp_path, targets):
+    model = for_training(folder, lora={"rank": 4, "alpha": 6, "target_modules": targets})
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1 * weight.requires_grad)
+    export.export(model, tiny.tokenizer(), folder, tmp_path / "model")
+    sample = sampled(model)[0]
+    assert gap(model, [sample]) < 1e-5
+    adapted = peft.PeftModel.from_pretrained(tiny.stock(folder), tmp_path / "model/adapter")
+    for reference, agrees in ((adapted, True), (tiny.stock(tmp_path / "model"), True), (tiny.stock(folder), False)):
+        logprobs = tiny.stock_logprobs(reference, sample.token_ids)[10:].tolist()
+        assert (logprobs == pytest.approx(sample.targets["logprob"], abs=2e-5)) == agrees
+
+
+@pytest.mark.parametrize(("ranks", "experts", "ep"), [(16, 128, 8), (12, 18, 6), (4, 7, 1), (4, None, 1)])
+def test_auto_is_the_largest_degree_up_to_eight_that_divides_both(ranks, experts, ep):
+    assert plan_layout(ranks, TrainerModelConfig(), {"text_config": {"num_experts": experts}}).ep == ep

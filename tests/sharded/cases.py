@@ -1,0 +1,109 @@
+"""A trainer put through its paces, by the same code on one process and on every rank of several."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ramet.launch.config import RLConfig, SFTConfig
+from ramet.launch.loader import load_dict
+from ramet.launch.sharded_model import sharded_trainer
+from ramet.model import export, load, lora
+from ramet.model.shard import gathered, local
+from ramet.train.forward import score_samples
+from ramet.train.trainer import ForestTrainer
+from tests import tiny
+from tests.samples import random_samples
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MODELS = {
+    "even": ("qwen3_moe", EXPERTS),
+    # Tied. No first dimension divides by four, and the shared expert's gate has a single row.
+    "uneven": (
+        "qwen2_moe",
+        {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 5, "shared_expert_intermediate_size": 7}
+        | {"vocab_size": 267, "hidden_size": 30, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 6}
+        | {"tie_word_embeddings": True},
+    ),
+    "sinks": ("gpt_oss", {}),  # with windows, and experts that are transposed and have biases
+    "dense": ("llama", {}),
+}
+
+
+@dataclass
+class Case:
+    folder: Path
+    objective: str = "sft"
+    layout: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
+    optim: dict = field(default_factory=dict)
+    batches: list = field(default_factory=list)
+    validate: bool = False
+    resume: Path | None = None
+    save: Path | None = None
+    export: Path | None = None
+    poisoned_rank: int | None = None
+
+    def config(self, ranks):
+        model = self.model | (self.layout if ranks > 1 else {})
+        training = {"micro_batch_tokens": 40, "optim": {"lr": 1e-2} | self.optim}
+        top = {"deployment": {"num_train_devices": ranks}, "model": {"name": str(self.folder)}}
+        if self.objective == "sft":
+            return load_dict(SFTConfig, top | training | {"model": top["model"] | model, "data": {"type": "fake"}})
+        orchestrator = {"train": {"source": [{"name": "recorded", "env": {"id": "none:none"}}]}}
+        return load_dict(RLConfig, top | {"trainer": training | {"model": model}, "orchestrator": orchestrator})
+
+
+def batch(objective, seed=0, **shape):
+    samples = random_samples(seed, **shape)
+    for sample in samples:
+        sample.targets["rl_weight"] *= objective == "rl"
+        sample.targets["ce_weight"] = objective == "sft"
+    return samples
+
+
+def alone(case):
+    config = case.config(1)
+    name, options = str(case.folder), config.training_model
+    model = load.load_model(
+        name, case.folder, load.load_config(name, case.folder, 64), tiny.CPU, options, 0, case.objective
+    )
+    return _run(ForestTrainer(model, config.training, case.objective, options.optim_cpu_offload), case)
+
+
+def on_ranks(rank, case):
+    return _run(sharded_trainer(rank.device, case.config(torch.distributed.get_world_size()), case.folder), case)
+
+
+def _run(trainer, case):
+    model, seen = trainer.model, {"metrics": [], "grads": []}
+
+    def arrays(tensors):
+        return {name: gathered(tensor).detach().numpy().copy() for name, tensor in tensors.items()}
+
+    with torch.no_grad():
+        for name, weight in trainer.parameters.items():
+            if name.endswith("lora_B"):  # or A would get no gradient
+                whole = lora.initial(f"{name}.lora_A", model.whole(name, weight).shape, 1) / 10
+                local(weight).copy_(whole[model.shards[name].rows] if model.shards else whole)
+    if case.resume:
+        trainer.load(case.resume)
+    if case.poisoned_rank == model.mesh.rank:
+        model.stock.model.norm.register_forward_hook(lambda _module, _inputs, output: output * np.nan)
+    update = trainer.updater.step
+    trainer.updater.step = lambda lr: (seen["grads"].append(arrays(trainer.updater.gradients())), update(lr))
+    seen["before"] = arrays(load.whole_weights(model))
+    for step, samples in enumerate(case.batches, 1):
+        if case.validate:
+            seen["scores"] = np.concatenate(score_samples(model, samples, 40))
+        seen["metrics"].append(trainer.step(step, samples).metrics)
+    if case.validate:
+        score_samples(model, case.batches[0], 40)
+    seen["after"] = arrays(load.whole_weights(model))
+    seen["share"] = sum(local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
+    if case.save:
+        trainer.save(case.save)
+    if case.export:
+        export.export(model, tiny.tokenizer(), case.folder, case.export)
+    return seen
