@@ -1,0 +1,33 @@
+"""Write sft.jsonl, which shows how to call the calculator and report its result.
+
+Each story comes with every operation, right or wrong, so that choosing one is left for RL to learn.
+"""
+
+import itertools
+import json
+from pathlib import Path
+
+from calculator import OPERATIONS, STORIES, WARM_UP, calculator
+
+PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
+TOOLS = [{"type": "function", "function": {"name": "calculator", "parameters": PARAMETERS}}]
+
+
+def row(question, expression):
+    call = {"name": "calculator", "arguments": {"expression": expression}}
+    result = str(calculator(expression))
+    messages = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": result},
+        {"role": "assistant", "content": result},
+    ]
+    return {"messages": messages, "tools": TOOLS}
+
+
+rows = [
+    row(story.format(a, b), f"{a} {sign} {b}")
+    for (a, b), story in zip(WARM_UP, itertools.cycle(STORIES.values()))
+    for sign in OPERATIONS
+]
+Path(__file__).with_name("sft.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
