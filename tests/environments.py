@@ -83,6 +83,10 @@ def faulty(fault, marker=None, count=8):
                 sys.exit(3)
             case "os._exit":
                 os._exit(3)
+            case "fork and exit":
+                if os.fork() == 0:
+                    time.sleep(1000)
+                os._exit(3)
             case "spin":
                 while True:
                     pass
@@ -185,5 +189,27 @@ def with_feedback():
         for answer in ("zzz", "qq", None):
             messages += [(await policy.chat(messages)).message, {"role": "tool", "content": answer}]
         return 0.0
+
+    return Environment(numbered(100), rollout)
+
+
+def picky():
+    """Task 2 always fails, and so does the first sibling of every task."""
+
+    async def rollout(task, policy):
+        if task["number"] == 2 or policy.episode_id.endswith("-0"):
+            raise ValueError("planted")
+        await asyncio.sleep(0.1)
+        return await ask(task, policy)
+
+    return Environment(numbered(100), rollout)
+
+
+def crashing():
+    async def rollout(task, policy):
+        if policy.episode_id.endswith("-0"):
+            await asyncio.sleep(0.2)
+            os._exit(3)
+        return await ask(task, policy)
 
     return Environment(numbered(100), rollout)

@@ -62,6 +62,7 @@ async def test_prompt_aggregation_is_the_mean_of_the_groups_means():
 async def test_max_rl_divides_by_a_positive_mean():
     assert await advantages(MaxRL(), *map(episode, [1.0, 0.0, 0.0, 0.0])) == [3, -1, -1, -1]
     assert await advantages(MaxRL(), *map(episode, [1.0, -2.0])) == [0, 0]
+    assert await advantages(MaxRL(), *map(episode, [0.1, 0.2, -0.3])) == [0, 0, 0]
 
 
 def custom(tmp_path, body, **kwargs):

@@ -1,5 +1,7 @@
 """A misbehaving environment costs its own episodes, and no more."""
 
+import time
+
 import pytest
 
 import ramet
@@ -22,6 +24,7 @@ def short_waits(monkeypatch):
         ("nan", "error", "BadReward"),
         ("sys.exit", "error", "SystemExit"),
         ("os._exit", "error", "crash"),
+        ("fork and exit", "error", "crash"),
         ("spin", "timeout", "timeout"),
         ("block", "timeout", "timeout"),
         ("hang", "timeout", "timeout"),
@@ -82,3 +85,19 @@ def test_an_endless_outage_ends_the_run_with_a_checkpoint(model_folder, tmp_path
     with pytest.raises(ramet.RunError, match=r"(?s)max_outage.*the judge is down"):
         ramet.run("rl", rl_config(model_folder, tmp_path, [judged]))
     assert (tmp_path / "run/checkpoints/step_1").is_dir()
+    (tmp_path / "down").write_text(str(time.time() + 3))  # the resume starts while the judge is still down
+    judged["env"]["max_outage"] = 60
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [judged]), resume=True)
+    assert [episode["task_id"] for episode in lines(run, "episodes", outcome="ok")] == sorted([*range(6)] * 4)
+
+
+def test_a_rollout_that_fails_on_some_replies_is_no_outage(model_folder, tmp_path):
+    picky = source("picky")
+    picky["env"]["max_outage"] = 0.01
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [picky], max_steps=2))
+    assert [metrics["episodes/ok"] for metrics in steps(run)] == [6, 3]
+
+
+def test_lockstep_survives_crashes_that_send_more_episodes_solo_than_fit(model_folder, tmp_path):
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [source("crashing")], max_steps=1, deterministic=True))
+    assert (steps(run)[0]["episodes/ok"], steps(run)[0]["failures/crashing/crash"]) == (6, 2)

@@ -10,7 +10,7 @@ import ramet
 from ramet.launch import cli
 from ramet.monitor import run_directory
 from tests import tiny
-from tests.runs import lines, rl_config, source, steps
+from tests.runs import lines, rl_config, source, status, steps
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_a_misspelt_key(refusal):
 
 def test_a_missing_model(refusal, tmp_path):
     assert "no such folder" in refusal("--model.name", tmp_path / "absent")
-    assert "could not be fetched" in refusal("--model.name", "not a/hub id")
+    assert "is not a folder here" in refusal("--model.name", "not a/hub id")
     assert not (tmp_path / "run").exists()
 
 
@@ -53,6 +53,25 @@ def test_an_environment_that_fails_to_import(refusal, tmp_path):
     message = refusal("--orchestrator.train.source.letters.env.id", tmp_path / "mine.py:env")
     assert "mine.py" in message and "line 1" in message and "not_installed" in message
     assert not (tmp_path / "run").exists()
+
+
+def test_a_task_that_is_not_plain_data(refusal, tmp_path):
+    code = "import ramet\nclass Mine: ...\nenv = ramet.Environment([{'kind': Mine()}], print)\n"
+    (tmp_path / "mine.py").write_text(code)
+    assert "must be plain data" in refusal("--orchestrator.train.source.letters.env.id", tmp_path / "mine.py:env")
+
+
+def test_runs_that_start_in_the_same_second_get_their_own_folders(tmp_path):
+    assert [run_directory.reserve(tmp_path, "rl").name for _ in range(3)] == ["rl", "rl-2", "rl-3"]
+
+
+def test_a_mistake_in_a_later_step_keeps_the_earlier_ones(model_folder, tmp_path):
+    code = "def fussy(episodes):\n    return [1 / (2 - episode.task['number']) for episode in episodes]\n"
+    (tmp_path / "mine.py").write_text(code)
+    algo = {"type": "custom", "import_path": f"{tmp_path}/mine.py:fussy"}
+    with pytest.raises(ramet.UserError, match="ZeroDivisionError"):
+        ramet.run("rl", rl_config(model_folder, tmp_path, orchestrator={"algo": algo}))
+    assert (tmp_path / "run/checkpoints/step_1").is_dir()
 
 
 def test_a_prompt_longer_than_seq_len(refusal):
@@ -81,7 +100,7 @@ def test_an_existing_run_is_replaced_only_by_a_clean_run_that_can_start(refusal,
     before = lines(run, "metrics")
     assert "--clean" in refusal()
     assert "no file" in refusal("--clean", "--orchestrator.train.source.letters.env.id", "absent.py:env")
-    assert "reads from there" in refusal("--clean", "--model.name", run / "model")
+    assert "the config reads" in refusal("--clean", "--model.name", run / "model", "--output_dir", run / "..")
     with run_directory.claim(run):
         assert "Another ramet" in refusal("--clean")
     assert lines(run, "metrics") == before
@@ -103,7 +122,8 @@ def test_a_resume_refuses_what_it_cannot_honour(model_folder, tmp_path):
         ramet.run("rl", config | {"seed": 1}, resume=True)
     tasks.write_text("b a c d e f")
     with pytest.raises(ramet.UserError, match="have changed since the checkpoint"):
-        ramet.run("rl", config, resume=True)
+        ramet.run("rl", config | {"max_steps": 9}, resume=True)
+    assert status(run) == "done" and json.loads((run / "config.json").read_text())["max_steps"] == 1
     next(run.glob("checkpoints/step_1/tensors/*.distcp")).write_bytes(b"")
     with pytest.raises(ramet.UserError, match="step_1 is damaged"):
         ramet.run("rl", config, resume=True)

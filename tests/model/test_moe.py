@@ -6,8 +6,9 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from ramet.model import export, load
+from ramet.model import export, language_model, load
 from ramet.model.config import TrainerModelConfig
 from ramet.model.layout import plan_layout
 from ramet.records import TARGET, Request, Sample
@@ -127,3 +128,33 @@ def test_peft_loads_an_adapter_on_experts_and_all_agree_on_the_logits(folder, tm
 @pytest.mark.parametrize(("ranks", "experts", "ep"), [(16, 128, 8), (12, 18, 6), (4, 7, 1), (4, None, 1)])
 def test_auto_is_the_largest_degree_up_to_eight_that_divides_both(ranks, experts, ep):
     assert plan_layout(ranks, TrainerModelConfig(), {"text_config": {"num_experts": experts}}).ep == ep
+
+
+def test_bf16_compute_stays_near_fp32(folder, monkeypatch):
+    exact = for_training(folder, router_replay=True)
+    monkeypatch.setattr(language_model, "compute_dtype", lambda _: torch.bfloat16)
+    samples = sampled(model := for_training(folder, router_replay=True))
+    assert gap(model, samples) < 0.05
+    monkeypatch.undo()
+    assert 1e-5 < gap(exact, samples) < 0.05
+
+
+def test_a_layer_that_another_size_of_the_model_skips_is_exported_as_trained(tmp_path):
+    origin = tiny.save(tmp_path / "origin", "glm4_moe", **FAMILIES["glm4_moe"], num_experts_per_tok=2)
+    model = tiny.ours(origin)
+    model.stock._keys_to_ignore_on_load_unexpected = [r"model\.layers\.1.*"]
+    model.routing.layers[1].experts.down_proj.data += 1
+    export.export(model, tiny.tokenizer(), origin, tmp_path / "model")
+    assert tiny.stock(tmp_path / "model").model.layers[1].mlp.experts.down_proj.mean() > 0.9
+
+
+@pytest.mark.parametrize("per_expert", [True, False])
+def test_a_checkpoints_export_has_the_originals_names_however_it_stored_its_experts(tmp_path, per_expert):
+    origin = tiny.save(tmp_path / "origin", "qwen3_moe", **FAMILIES["qwen3_moe"], num_experts_per_tok=2)
+    tiny.stock(origin).save_pretrained(origin, save_original_format=per_expert)
+    ForestTrainer(model := tiny.ours(origin), TrainerConfig()).save(tmp_path / "checkpoint")
+    export.describe(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
+    export.export_checkpoint(tmp_path / "checkpoint", tmp_path / "model", "float32")
+    names = load_file(tmp_path / "model/model.safetensors").keys()
+    assert names == load_file(origin / "model.safetensors").keys()
+    assert ("model.layers.0.mlp.experts.down_proj" in names) != per_expert

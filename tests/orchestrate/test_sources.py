@@ -90,3 +90,10 @@ def test_a_groups_keys_are_defaults_and_a_block_of_another_type_stands_alone():
     assert load_dict(TrainSources, stored) == config
     stored["sampling"]["temperature"] = 2
     assert load_dict(TrainSources, stored).source[1].sampling.temperature == 2
+
+
+def test_a_stored_config_does_not_add_the_groups_default_entries_to_a_source():
+    own = source("named") | {"algo": {"roles": {"user": {}}}}
+    config = load_dict(TrainSources, {"algo": {"type": "echo"}, "source": [own]})
+    assert (config.source[0].algo.type, list(config.source[0].algo.roles)) == ("echo", ["user"])
+    assert load_dict(TrainSources, config.model_dump(mode="json", context="stored")).source == config.source

@@ -128,6 +128,12 @@ def test_the_importance_ratio_is_one_on_the_real_model():
     assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
 
 
+@pytest.mark.parametrize(("family", "keys"), [("diffllama", {}), ("llama", {"sliding_window": 3})])
+def test_attending_twice_in_a_layer_or_a_stray_window_key_changes_nothing(tmp_path, family, keys):
+    folder, requests = tiny.save(tmp_path, family, **keys), groups()
+    assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
+
+
 def test_greedy_equals_generate(model_folder):
     request = groups(0.0)[0]
     expected = tiny.stock(model_folder).generate(torch.tensor([request.prompt_ids]), max_new_tokens=12, do_sample=False)

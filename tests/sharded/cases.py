@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -44,6 +45,8 @@ class Case:
     save: Path | None = None
     export: Path | None = None
     poisoned_rank: int | None = None
+    compute_dtype: torch.dtype = torch.float32
+    """On the ranks."""
 
     def config(self, ranks):
         model = self.model | (self.layout if ranks > 1 else {})
@@ -73,7 +76,8 @@ def alone(case):
 
 
 def on_ranks(rank, case):
-    return _run(sharded_trainer(rank.device, case.config(torch.distributed.get_world_size()), case.folder), case)
+    with patch("ramet.model.language_model.compute_dtype", lambda _: case.compute_dtype):
+        return _run(sharded_trainer(rank.device, case.config(torch.distributed.get_world_size()), case.folder), case)
 
 
 def _run(trainer, case):

@@ -81,6 +81,15 @@ def test_tied_weights_uneven_shards_and_sinks_right_after_validation(run_on, fol
     assert ("lm_head.weight" in on_ranks[0]["grads"][0]) == (model != "uneven")
 
 
+@pytest.mark.parametrize("objective", ["rl", "sft"])
+def test_bf16_compute_on_fp32_shards_stays_near_fp32(run_on, folders, objective):
+    model, layout = {"force_balanced_routing": True}, {"ep": 2}  # rounding must not flip a route
+    case = Case(folders["even"], objective, layout, model, batches=[batch(objective, count=1, longest_branch=30)])
+    grads = run_on(2, replace(case, compute_dtype=torch.bfloat16))[0]["grads"][0]
+    assert all(grad.dtype == np.float32 for grad in grads.values())
+    assert_close(grads, run_on(1, case)[0]["grads"][0], tolerance=0.1)
+
+
 def test_more_context_ranks_than_key_heads_on_a_dense_model(run_on, folders, monkeypatch):
     monkeypatch.setitem(LAYOUTS, "cp4", (4, {"cp": 4}))
     equals_one_process(run_on, "cp4", Case(folders["dense"], "rl", batches=[batch("rl")]))

@@ -4,7 +4,6 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from ramet.options import ImportPath, Location, Options
 
-
 Role = Literal["system", "user", "tool"]
 
 

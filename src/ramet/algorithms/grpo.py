@@ -43,7 +43,8 @@ class MaxRL(Algorithm):
         samples = []
         for played in filter(None, map(plays, groups)):
             mean = fmean(rewards := [play.reward for play in played])
-            samples += credit(played, [gap / mean if mean > 0 else 0.0 for gap in centred(rewards)])
+            positive = mean > 1e-9 * max(map(abs, rewards))  # and not just by rounding, as for 0.1, 0.2 and -0.3
+            samples += credit(played, [gap / mean if positive else 0.0 for gap in centred(rewards)])
         return samples
 
 

@@ -22,6 +22,12 @@ MAX_SOLO_WORKERS = 4
 
 Begin = Callable[[], AbstractContextManager[tuple[Job, Attempt]]]
 """Called afresh for every attempt at a job."""
+Queued = Callable[[], AbstractContextManager[None]]
+"""Entered while a job waits for its turn to run alone."""
+
+
+class DidNotLoad(UserError):
+    pass
 
 
 class WorkerPool:
@@ -54,9 +60,13 @@ class WorkerPool:
         """For a job that calls no model."""
         return await self.run(lambda: nullcontext((job, Attempt(None))), timeout)
 
-    async def run(self, begin: Begin, timeout: TimeoutConfig | None = None) -> Ending:
+    async def run(self, begin: Begin, timeout: TimeoutConfig | None = None, queued: Queued = nullcontext) -> Ending:
         for _ in range(1 + self._config.retries):
-            if (ending := await self._run_to_an_end(begin, timeout or self._config.timeout)).outcome != "error":
+            try:
+                ending = await self._run_to_an_end(begin, timeout or self._config.timeout, queued)
+            except DidNotLoad as failure:  # it once did, so this may be an outage of something that `setup` opens
+                ending = Ending("error", cause=DidNotLoad.__name__, error=str(failure))
+            if ending.outcome != "error":
                 break
         return ending
 
@@ -66,7 +76,7 @@ class WorkerPool:
             raise UserError(f"The tasks of source {self._name!r} cannot be read. {ending.error}")
         return ending.value
 
-    async def _run_to_an_end(self, begin: Begin, timeout: TimeoutConfig) -> Ending:
+    async def _run_to_an_end(self, begin: Begin, timeout: TimeoutConfig, queued: Queued) -> Ending:
         for _ in range(SHARED_ATTEMPTS):
             worker = await self._least_busy()
             try:
@@ -74,16 +84,23 @@ class WorkerPool:
                     return await worker.run(job, attempt, timeout)
             except Bystander as loss:
                 logger.info("A job of source %r runs again: %s", self._name, loss)
-        async with self._solo:
-            self._spare = [worker for worker in self._spare if not worker.dead]
-            worker = self._spare.pop() if self._spare else await self._start_worker()
-            try:
-                with begin() as (job, attempt):
-                    return await worker.run(job, attempt, timeout)
-            except Bystander as loss:
-                return Ending("error", cause="crash", error=str(loss))
-            finally:
-                self._spare.append(worker)
+        with queued():
+            await self._solo.acquire()
+        try:
+            return await self._run_alone(begin, timeout)
+        finally:
+            self._solo.release()
+
+    async def _run_alone(self, begin: Begin, timeout: TimeoutConfig) -> Ending:
+        self._spare = [worker for worker in self._spare if not worker.dead]
+        worker = self._spare.pop() if self._spare else await self._start_worker()
+        try:
+            with begin() as (job, attempt):
+                return await worker.run(job, attempt, timeout)
+        except Bystander as loss:
+            return Ending("error", cause="crash", error=str(loss))
+        finally:
+            self._spare.append(worker)
 
     async def _least_busy(self) -> Worker:
         async with self._starting:
@@ -102,6 +119,7 @@ class WorkerPool:
         except Bystander as loss:
             ending = Ending("error", error=str(loss))
         if ending.outcome != "ok":
-            raise UserError(f"The environment of source {self._name!r} did not load. {ending.error}")
+            await worker.close()
+            raise DidNotLoad(f"The environment of source {self._name!r} did not load. {ending.error}")
         self.task_count, self.scores_groups = ending.value.task_count, ending.value.scores_groups
         return worker

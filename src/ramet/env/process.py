@@ -25,6 +25,7 @@ from ramet.errors import UserError
 GRACE_SECONDS = 5.0
 """For a cancelled job's clean-up, before its worker is killed."""
 BLOCKING_SECONDS = 0.1
+POLL_SECONDS = 0.5
 
 
 class Bystander(Exception):
@@ -146,8 +147,12 @@ class Worker:
 
     async def _watch_for_death(self) -> None:
         try:
-            await self._channel.closed.wait()
+            # The socket alone does not tell: a process that the environment has forked holds it open.
+            while not self._channel.closed.is_set() and (self._process is None or self._process.poll() is None):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._channel.closed.wait(), POLL_SECONDS)
             self.dead = True
+            self._channel.close()
             if self._process is None:
                 await asyncio.wait([self._in_process], timeout=GRACE_SECONDS)
             deadline = time.monotonic() + GRACE_SECONDS

@@ -79,10 +79,13 @@ class Ending:
     error: str | None = None
 
 
+def not_plain_data(error: Exception) -> Ending:
+    return Ending("error", None, "pickle", f"Tasks and tools must be plain data, like JSON's: {error}")
+
+
 # To the worker:   ("start", job number, Job), ("cancel", job number, None), ("answer", question number, value or error)
 # To the launcher: ("ask", job number, (question number, Chat)), ("withdraw", job number, question number),
 #                  ("end", job number, Ending)
-Frame = tuple[str, int, Any]
 
 _LENGTH_BYTES = 8
 
@@ -103,8 +106,8 @@ class Channel(asyncio.Protocol):
         _, channel = await asyncio.get_running_loop().create_unix_connection(lambda: cls(receive), sock=connection)
         return channel
 
-    def send(self, *frame: Any) -> None:
-        data = pickle.dumps(frame, pickle.HIGHEST_PROTOCOL)
+    def send(self, verb: str, number: int, payload: Any) -> None:
+        data = pickle.dumps((verb, number, pickle.dumps(payload)))
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outgoing += len(data).to_bytes(_LENGTH_BYTES) + data
@@ -122,9 +125,13 @@ class Channel(asyncio.Protocol):
         buffer = self._incoming
         buffer += data
         while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
-            frame: Frame = pickle.loads(buffer[_LENGTH_BYTES:end])
+            verb, number, pickled = pickle.loads(buffer[_LENGTH_BYTES:end])
             del buffer[:end]
-            self._receive(*frame)
+            try:
+                payload = pickle.loads(pickled)
+            except Exception as error:  # an object of a class that only the worker has imported
+                verb, payload = "end", not_plain_data(error)
+            self._receive(verb, number, payload)
 
     def _flush(self) -> None:
         data, self._outgoing = self._outgoing, bytearray()

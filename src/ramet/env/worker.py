@@ -18,7 +18,7 @@ from ramet.env.policy import Policy
 from ramet.env.results import BadReward, checked_result
 from ramet.env.spotlight import Spotlight, current_job
 from ramet.env.tasks import TaskReader
-from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, ListIds, Load, Loaded, Rollout, ScoreGroup
+from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, ListIds, Load, Loaded, Rollout, ScoreGroup, not_plain_data
 from ramet.errors import UserError
 from ramet.records import Reply
 from ramet.user_code import user_traceback
@@ -65,7 +65,7 @@ class JobRunner:
         try:
             self._channel.send("end", number, cancelled if job.cancelled() else job.result())
         except Exception as error:
-            self._channel.send("end", number, Ending("error", None, "pickle", f"It is not plain data: {error}"))
+            self._channel.send("end", number, not_plain_data(error))
 
     async def _guarded(self, number: int, job: Job) -> Ending:
         try:

@@ -3,8 +3,10 @@
 import importlib
 import json
 import logging
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,33 +51,52 @@ def run_dict(name: str, data: Mapping[str, Any], *, resume: bool, clean: bool) -
 
 def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_run: bool) -> Path:
     command = importlib.import_module(COMMANDS[name].module)
-    folder = _destination(name, config, resume)
-    run_directory.check_destination(folder, name, resume, clean)
-    if clean:
-        _check_holds_no_input(folder, config)
-    if resume and list_checkpoints(folder):
-        _check_resumable(folder, config)
-    existed = folder.exists()
+    config.output_dir = config.output_dir.expanduser().absolute()
+    folder = config.output_dir / config.run.name if config.run.name else None
+    if resume and not folder:
+        raise UserError("--resume needs to know which run: set --run.name, or give the run's config.json.")
+    existed = bool(folder and folder.exists())
+    if folder:
+        run_directory.check_destination(folder, name, resume, clean)
+        if clean:
+            _check_holds_no_input(folder, config)
+        if resume and list_checkpoints(folder):
+            _check_resumable(folder, config)
     skipped = command.check(config, offline=dry_run, thorough=dry_run or (clean and existed))
     if dry_run:
-        print(f"The config is valid. The run directory would be {folder}.")
-        print("".join(f"Not checked: {check}.\n" for check in skipped), end="")
-        return folder
+        print("The config is valid.", *(f"Not checked: {check}." for check in skipped), sep="\n")
+        return folder or config.output_dir
+    folder = folder or run_directory.reserve(config.output_dir, time.strftime(f"{name}-%Y%m%d-%H%M%S"))
+    config.run.name = folder.name
     with run_directory.claim(folder):
         run_directory.check_destination(folder, name, resume, clean)
         if clean:
             run_directory.empty(folder)
-        run = run_directory.RunDirectory(folder, name)
-        write_json(folder / "config.json", config.model_dump(mode="json", context="stored"))
-        try:
+        with _undone_if_refused(folder, existed):
+            run = run_directory.RunDirectory(folder, name)
+            write_json(folder / "config.json", config.model_dump(mode="json", context="stored"))
             _supervise(command, config, Monitor(run))
-        except UserError as error:
-            # Nothing ran, so the mended config need not ask for --clean. Unless the message points to a log in there.
-            recorded = any(file.stat().st_size for file in folder.glob("*.jsonl"))
-            if not existed and not recorded and str(folder) not in str(error):
-                remove_folder(folder)
-            raise
     return folder
+
+
+@contextmanager
+def _undone_if_refused(folder: Path, existed: bool) -> Iterator[None]:
+    """A mistake that is found before anything is recorded leaves the folder as it was: absent, or an earlier run."""
+
+    def recorded() -> int:
+        return sum(file.stat().st_size for file in folder.glob("*.jsonl"))
+
+    files = [file for file in (folder / "run.json", folder / "config.json") if file.exists()]
+    earlier, size = {file: json.loads(read_text(file)) for file in files}, recorded()
+    try:
+        yield
+    except UserError as error:
+        if recorded() == size:
+            for file, content in earlier.items():
+                write_json(file, content)
+            if not existed and str(folder) not in str(error):  # or the message points to a log in there
+                remove_folder(folder)
+        raise
 
 
 def _supervise(command: Any, config: CommandConfig, monitor: Monitor) -> None:
@@ -102,23 +123,15 @@ def _supervise(command: Any, config: CommandConfig, monitor: Monitor) -> None:
         monitor.close()
 
 
-def _destination(name: str, config: CommandConfig, resume: bool) -> Path:
-    config.output_dir = config.output_dir.expanduser().absolute()
-    if config.run.name is None:
-        if resume:
-            raise UserError("--resume needs to know which run: set --run.name, or give the run's config.json.")
-        stamp = time.strftime(f"{name}-%Y%m%d-%H%M%S")
-        config.run.name = next(
-            candidate
-            for candidate in (stamp, *(f"{stamp}-{number}" for number in range(2, 1000)))
-            if not (config.output_dir / candidate).exists()
-        )
-    return config.output_dir / config.run.name
-
-
 def _check_holds_no_input(folder: Path, config: CommandConfig) -> None:
-    if f'"{json.dumps(str(folder))[1:-1]}/' in json.dumps(config.model_dump(mode="json")):
-        raise UserError(f"--clean would delete {folder}, and the config reads from there. Set another run.name.")
+    pending: list[Any] = [config.model_dump(mode="json", exclude={"output_dir", "run"})]
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, str) and os.sep in value:
+            path = value.partition(":")[0]
+            if os.path.exists(path) and Path(path).resolve().is_relative_to(folder.resolve()):
+                raise UserError(f"--clean would delete {folder}, and the config reads {path}. Set another run.name.")
 
 
 def _check_resumable(folder: Path, config: CommandConfig) -> None:

@@ -28,6 +28,7 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"It takes at least two runs to compare.\n{USAGE}")
     notes: list[str] = []
     (first, baseline), *others = [read_evaluation(argument, notes) for argument in arguments]
+    notes += [f"{label} is the baseline itself." for label, _ in others if label == first]
     rows = []
     for source in dict.fromkeys([*baseline, *(source for _, other in others for source in other)]):
         for label, other in others:

@@ -37,7 +37,7 @@ async def main(config: EvalConfig, monitor: Monitor, stop: Stop) -> None:
     sources = eval_sources(config, config.seed, monitor.run.log_stem)
     sweep, began, player = Sweep(sources, monitor), time.monotonic(), None
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(started(sources))
+        await stop.unless_stopped(stack.enter_async_context(started(sources)))
         (monitor.run.path / SUMMARY).unlink(missing_ok=True)
         await stop.unless_stopped(sweep.take_stock())
         if not sweep.complete:

@@ -70,7 +70,11 @@ class TrainingLoop:
             if not await self._interruptible(lambda: self._objective.prepare(self.step + 1)):
                 break
             self._monitor.doing("training")
-            metrics, groups = await self._objective.train(self.step + 1)
+            try:
+                metrics, groups = await self._objective.train(self.step + 1)
+            except UserError:  # the user's algorithm or loss, which runs before any weight changes
+                await self._save()
+                raise
             self.step += 1
             metrics["time/step"], last_update = time.monotonic() - last_update, time.monotonic()
             self._monitor.record(self.step, metrics, groups)

@@ -44,7 +44,7 @@ async def main(config: RLConfig, monitor: Monitor, stop: Stop) -> None:
     checkpoint, state = latest_checkpoint(run.path)
     sources, held_out = _train_sources(config, run.log_stem), eval_sources(settings.eval, config.seed, run.log_stem)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(started([*sources, *held_out]))
+        await stop.unless_stopped(stack.enter_async_context(started([*sources, *held_out])))
         monitor.doing(f"loading {config.model.name}")
         model = await stack.enter_async_context(local_model(config, checkpoint))
         monitor.use_vocabulary(model.renderer.decode)

@@ -49,7 +49,7 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
     val_examples = config.val and _checked_examples(config.val.data, config.seed)
     held_out = eval_sources(config.eval, config.seed, run.log_stem)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(started(held_out))
+        await stop.unless_stopped(stack.enter_async_context(started(held_out)))
         monitor.doing(f"loading {config.model.name}")
         model: TrainedModel | ShardedModel
         if config.deployment.num_train_devices > 1:

@@ -13,7 +13,6 @@ IMPLEMENTATION = "ramet"
 class LayerRules:
     """How one layer attends."""
 
-    index: int
     scale: float
     window: int | None
     """A query sees only keys fewer than this many positions behind it."""
@@ -38,9 +37,8 @@ def _attention(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    layer: Any = module
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(layer)
-    rules = LayerRules(layer.layer_idx, scaling or query.shape[-1] ** -0.5, window or None, s_aux)
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
+    rules = LayerRules(scaling or query.shape[-1] ** -0.5, window or None, s_aux)
     # Under autocast, the rotary embedding leaves queries and keys in fp32.
     return layout.attend(query.to(value.dtype), key.to(value.dtype), value, rules), None
 
@@ -48,6 +46,8 @@ def _attention(
 def _configured_window(layer: Any) -> int | None:
     """Some models leave the window to the mask, which transformers does not build for us."""
     config = getattr(layer, "config", None)
+    if not hasattr(type(config), "sliding_window"):  # a stray key in config.json, which this model does not read
+        return None
     kinds = getattr(config, "layer_types", None)
     return None if kinds and kinds[layer.layer_idx] != "sliding_attention" else getattr(config, "sliding_window", None)
 

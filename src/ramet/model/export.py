@@ -15,11 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from ramet.durable import whole_folder
+from ramet.durable import whole_folder, write_json
 from ramet.model import load, lora, tensor_store
 from ramet.model.adapter import Adapter, base_folder
 from ramet.model.files import description_folder
 from ramet.model.language_model import LanguageModel
+from ramet.model.original_names import RECORD as NAMES_RECORD
+from ramet.model.original_names import match_names, original_names
 from ramet.model.peft_files import write_adapter
 from ramet.model.shard import gathered, local
 
@@ -79,7 +81,9 @@ def describe(
     _write_config(model, tokenizer, folder, "float32", stop_ids)
     if model.adapter:
         model.adapter.write(folder)
-    elif unused := dict(_unused_tensors(model, origin)):
+        return
+    write_json(folder / NAMES_RECORD, original_names(origin))
+    if unused := dict(_unused_tensors(model, origin)):
         save_file(unused, folder / UNUSED)
 
 
@@ -96,12 +100,12 @@ def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, T
         return
     while base := base_folder(origin):
         origin = base
-    own = model.stock.state_dict().keys()
     for file in sorted(description_folder(origin).glob("*.safetensors")):
         with safe_open(file, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118 - not a dict
-                if name not in own and any(re.search(pattern, name) for pattern in skipped):
-                    yield name, stored.get_tensor(name)
+            names = {name for name in stored.keys() if re.search("|".join(skipped), name)}  # noqa: SIM118 - not a dict
+            # A pattern may cover a layer that this size of the model does have.
+            for name in sorted(names - match_names(model.stock, names).keys()):
+                yield name, stored.get_tensor(name)
 
 
 def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str, stop_ids: frozenset[int]) -> None:

@@ -36,7 +36,10 @@ def folder_at_hand(name: str) -> Path | None:
         return folder
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, "config.json")
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+    except ValueError as error:
+        raise UserError(f"The model {name} is not a folder here, and is no hub id: {error}") from None
     return Path(cached).parent if isinstance(cached, str) else None
 
 

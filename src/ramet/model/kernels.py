@@ -62,7 +62,8 @@ def _per_query_head(states: Tensor, query: Tensor) -> Tensor:
 
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = (query @ _per_query_head(key, query).mT).float() * scale
+    with torch.autocast(query.device.type, enabled=False):  # in bf16, a score of 500 would be off by 2
+        scores = query.float() @ _per_query_head(key.float(), query).mT * scale
     if causal:
         bias = torch.full(scores.shape[-2:], HIDDEN, device=scores.device).triu(1)
     return scores if bias is None else scores + bias

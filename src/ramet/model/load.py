@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer, from a model folder or one of our checkpoints."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,10 @@ from ramet.model.blocks import checkpoint_activations
 from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.files import description_folder, is_checkpoint
 from ramet.model.language_model import LanguageModel
+from ramet.model.layout import EXPERT_COUNT_KEYS
+from ramet.model.original_names import match_names, original_names
 
+logger = logging.getLogger(__name__)
 transformers.logging.disable_progress_bar()
 
 
@@ -63,6 +67,8 @@ def prepare_for_training(
     model: LanguageModel, name: str, folder: Path, options: TrainerModelConfig, objective: Objective, seed: int
 ) -> None:
     routing = model.routing
+    if not routing.layers and any(getattr(model.stock.config, key, None) for key in EXPERT_COUNT_KEYS):
+        logger.warning("The experts of %s are of a kind that ramet does not see, so no MoE option acts on them.", name)
     routing.fp32 = objective == "rl" if options.moe_router_dtype == "auto" else options.moe_router_dtype == "float32"
     routing.balanced = options.force_balanced_routing
     routing.recorded = options.router_replay and objective == "rl" and bool(routing.layers)
@@ -131,6 +137,7 @@ def _from_checkpoint(folder: Path, config: Any) -> Any:
         lora.attach(stock, adapter.lora, seed=0)
     else:
         stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        match_names(stock, original_names(folder))
     stock.generation_config = load_generation_config(folder) or stock.generation_config
     tensor_store.load_into(folder, _adapter_only(weights(stock)) if adapter else weights(stock))
     return stock

@@ -16,6 +16,7 @@ from ramet.model.files import is_checkpoint
 from ramet.model.language_model import LanguageModel
 from ramet.model.mesh import Mesh
 from ramet.model.norms import swap_norms
+from ramet.model.original_names import match_names, original_names
 from ramet.model.shard import local
 from ramet.model.sharding import shard_model
 from ramet.model.shrink import shrunken
@@ -60,6 +61,7 @@ def _fill(model: LanguageModel, model_name: str, folder: Path, seed: int) -> Non
     missing = set(weights)
     if is_checkpoint(folder):
         tensor_store.load_into(folder, {f"model.{name}": weight for name, weight in base.items()})
+        match_names(model.stock, original_names(folder))
         missing = set(adapter)
     for name, value in values():
         if name in missing:  # the second name of a tied weight is not

@@ -24,8 +24,9 @@ class PackedLinear(nn.Linear):
 @torch.no_grad()
 def pack(model: LanguageModel) -> None:
     """Make the copies that are missing."""
+    routers = {module for layer in model.routing.layers for module in layer.router.modules()}  # they may need fp32
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear and module not in routers:
             module.__class__ = PackedLinear
         if isinstance(module, PackedLinear) and module.packed is None:
             weight = module.weight.detach().to(model.compute_dtype)

@@ -67,7 +67,8 @@ class ConsoleView(logging.Handler):
 
     def metrics(self, step: int, metrics: Metrics) -> None:
         if columns := [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]:
-            self.say("  ".join([f"step {step:>4}", *columns]))
+            seats = [f"{key.rpartition('/')[2]} {value:.3f}" for key, value in metrics.items() if "/seats/" in key]
+            self.say("  ".join([f"step {step:>4}", *columns, *seats]))
         for name, score in _scores(metrics).items():
             self.say(f"step {step:>4}  {name} {score}", "cyan")
 
@@ -93,7 +94,10 @@ class ConsoleView(logging.Handler):
             replies = Table("prompt", "reply", "reward", box=None, padding=(0, 2, 0, 0))
             for episode in episodes:
                 turn = episode.own_turns[-1]
-                texts = str(turn.messages[-1].get("content"))[-200:], turn.reply.text[:200]
+                asked = " … ".join(
+                    str(message.get("content")) for message in turn.messages if message["role"] == "user"
+                )
+                texts = asked[-200:], turn.reply.text[:200]
                 replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
             self._console.print("", replies)
         self.say(f"\nThe model is in {model}", "green")

@@ -49,6 +49,19 @@ def check_destination(folder: Path, kind: str, resume: bool, clean: bool) -> Non
         )
 
 
+def reserve(parent: Path, stem: str) -> Path:
+    """A new folder, which a run that starts in the same second cannot also get."""
+    folder, number = parent / stem, 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except OSError as error:
+            if not folder.exists():
+                raise UserError(f"The run directory {folder} cannot be made: {error.strerror}.") from None
+            folder = parent / f"{stem}-{(number := number + 1)}"
+
+
 class RunDirectory:
     def __init__(self, path: Path, kind: str) -> None:
         self.path = path

@@ -6,8 +6,8 @@ the sampler, and in a fixed order. The engine then sees the same batches however
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 
 from ramet.orchestrate.source import Source
@@ -24,6 +24,7 @@ class Dispatcher:
         self._live: Counter[Source] = Counter()
         self._held: list[_Held] = []
         self._round: asyncio.Task[None] | None = None
+        self._parked = 0
         self._pump_due = False
 
     @asynccontextmanager
@@ -39,6 +40,16 @@ class Dispatcher:
             if not granted.cancelled():
                 self._live[source] -= 1
             self._pump_soon()
+
+    @contextmanager
+    def parked(self) -> Iterator[None]:
+        """While a live episode waits for others to finish, so that lockstep does not wait for it in turn."""
+        self._parked += 1
+        self._pump_soon()
+        try:
+            yield
+        finally:
+            self._parked -= 1
 
     async def sample(self, episode_id: str, sampler: Sampler, request: Request) -> Completion:
         if not self._lockstep:
@@ -56,7 +67,8 @@ class Dispatcher:
     def _pump(self) -> None:
         self._pump_due = False
         self._held = [held for held in self._held if not held[2].cancelled()]
-        if self._lockstep and (self._round or len({held[0] for held in self._held}) < self._live.total()):
+        waiting = len({held[0] for held in self._held}) + self._parked
+        if self._lockstep and (self._round or waiting < self._live.total()):
             return
         if not self._grant_slots() and self._held:
             held, self._held = sorted(self._held, key=lambda held: (held[0], held[1].seed)), []

@@ -51,7 +51,7 @@ class SourceHealth:
                 self.check_ever_worked()
             return False
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._outlast_outage(self.known_good))
+            self._probe = asyncio.create_task(self._outlast_outage())
         return await asyncio.shield(self._probe)
 
     def check_ever_worked(self) -> None:
@@ -64,10 +64,10 @@ class SourceHealth:
             self._probe.cancel()
             await asyncio.gather(self._probe, return_exceptions=True)
 
-    async def _outlast_outage(self, known_good: Draw) -> bool:
+    async def _outlast_outage(self) -> bool:
         name, patience = self._source.name, self._source.config.env.max_outage
         deadline, backoff, was_down = time.monotonic() + patience, FIRST_BACKOFF_SECONDS, False
-        while (episode := await self._play(known_good)).outcome != "ok":
+        while self.known_good and (episode := await self._play(self.known_good)).outcome != "ok":
             if time.monotonic() >= deadline:
                 raise RunError(
                     f"Source {name!r} has been failing for env.max_outage ({patience:g} s):\n{episode.error}"

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from ramet.algorithms.base import Algorithm
@@ -45,6 +46,7 @@ class Orchestrator:
         self._batch: list[Entry] = []
         self._waited = self._sampler_idle = 0.0
         self._steps_without_signal = 0
+        self._algorithm_states: dict[str, Any] = {}  # as of the last step that was completed
         self.version = 0
         """How many updates the weights have had."""
 
@@ -79,6 +81,7 @@ class Orchestrator:
             self.version += 1
             await self._sampler.publish(self.version)
         self._backlog.remove(self._batch)
+        self._algorithm_states = deepcopy({name: algorithm.state for name, algorithm in self._algorithms.items()})
         for entry in self._batch:
             self._mixture.learn(entry.source, entry.draw, entry.group)
         trained = time.monotonic() - started
@@ -89,14 +92,23 @@ class Orchestrator:
 
     def state(self) -> dict[str, Any]:
         untrained = [(entry.source, entry.draw) for entry in self._backlog.entries]
-        algorithms = {source: algorithm.state for source, algorithm in self._algorithms.items()}
-        return {"version": self.version, "sources": self._mixture.state(untrained), "algorithms": algorithms}
+        worked = {source.name: self._player.health[source].known_good for source in self._mixture.sources}
+        return {
+            "version": self.version,
+            "sources": self._mixture.state(untrained),
+            "algorithms": self._algorithm_states,
+            "known_good": {name: draw.index for name, draw in worked.items() if draw},
+        }
 
     async def restore(self, state: dict[str, Any]) -> None:
         self.version = state["version"]
         for source, algorithm in self._algorithms.items():
-            algorithm.state |= state["algorithms"].get(source, {})
+            algorithm.state |= deepcopy(state["algorithms"].get(source, {}))
+        self._algorithm_states = state["algorithms"]
         await self._mixture.restore(state["sources"])
+        for source in self._mixture.sources:  # so that a resume during an outage waits, and uses up no tasks
+            if source.name in state["known_good"]:
+                (self._player.health[source].known_good,) = await source.read(0, [state["known_good"][source.name]])
 
     async def aclose(self) -> None:
         playing = [entry.playing for entry in self._backlog.entries if entry.playing]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 
 from ramet.env.attempt import Attempt
 from ramet.env.gateway import Gateway
@@ -28,7 +29,7 @@ class Player:
     ) -> None:
         """`speakers` has the policy of each source, and `frozen` the models that seats may name."""
         self._dispatcher, self._speakers, self._frozen = dispatcher, speakers, frozen
-        self._gateway = Gateway()
+        self._gateway, self._probe_numbers = Gateway(), count(1)
         self._spacing, self._next_start = 60 / tasks_per_minute if tasks_per_minute else 0, 0.0
         self.health = {source: SourceHealth(source, partial(self._probe, source)) for source in speakers}
 
@@ -56,7 +57,9 @@ class Player:
             await asyncio.sleep(start - now)
 
     async def _probe(self, source: Source, draw: Draw) -> Episode:
-        siblings = None if source.pool.scores_groups else [0]
+        # With seeds that no episode has had, since a rollout may fail on one particular reply every time.
+        first = source.group_size * next(self._probe_numbers)
+        siblings = range(first, first + source.group_size)
         group = await self._play(source, draw, f"probe-{source.kind}-{source.name}", siblings)
         return (group.successful or group.episodes)[0]
 
@@ -75,7 +78,8 @@ class Player:
         episode = Episode(episode_id, seed, model=self._speakers[source].name)
         async with self._dispatcher.slot(source):
             started = time.monotonic()
-            _settle(episode, await source.pool.run(partial(self._attempt, source, episode, draw.task)))
+            begin = partial(self._attempt, source, episode, draw.task)
+            _settle(episode, await source.pool.run(begin, queued=self._dispatcher.parked))
         episode.seconds = time.monotonic() - started
         return episode
 
@@ -99,7 +103,9 @@ class Player:
 def _rescored(old: Result, new: Result) -> Result:
     """What the rollout logged stays, unless `score_group` gives the same name."""
     parts, metrics = {**old.parts, **new.parts}, {**old.metrics, **new.metrics}
-    return Result(new.reward, parts, metrics, {**old.info, **new.info}, new.passed)
+    return Result(
+        new.reward, parts, metrics, {**old.info, **new.info}, old.passed if new.passed is None else new.passed
+    )
 
 
 def _settle(episode: Episode, ending: Ending) -> None:

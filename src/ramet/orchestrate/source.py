@@ -104,19 +104,19 @@ class Source:
 
     async def restore(self, state: dict[str, Any]) -> None:
         self._witnesses = dict(state["hashes"])
-        now = {draw.index: draw.hash for draw in await self._read(0, sorted(self._witnesses))}
+        now = {draw.index: draw.hash for draw in await self.read(0, sorted(self._witnesses))}
         if state["task_count"] != self.pool.task_count or now != self._witnesses:
             raise UserError(
                 f"The tasks of source {self.name!r} have changed since the checkpoint, so its place in them is lost. "
                 "Restore them, or give the source a new name to start it from its first task."
             )
         self.rewind(state["epoch"], state["offset"])
-        self.owed = [draw for epoch, index in state["owed"] for draw in await self._read(epoch, [index])]
+        self.owed = [draw for epoch, index in state["owed"] for draw in await self.read(epoch, [index])]
 
     async def _peek(self) -> bool:
         """Whether this epoch has another task."""
         if not self._ahead and self._order is not None:
-            self._ahead += await self._read(self._epoch, self._order[self._offset :][:READ_AHEAD].tolist())
+            self._ahead += await self.read(self._epoch, self._order[self._offset :][:READ_AHEAD].tolist())
         while not self._ahead and self._order is None and await self._scan():
             pass
         return bool(self._ahead)
@@ -126,7 +126,7 @@ class Source:
         select = self.config.select
         wanted = range(select.skip + self._offset, select.skip + select.limit if select.limit else sys.maxsize)
         stop = min(self._scanned + READ_AHEAD, selection.last_possible_index(select) + 1)
-        draws = await self._read(self._epoch, list(range(self._scanned, stop))) if wanted else []
+        draws = await self.read(self._epoch, list(range(self._scanned, stop))) if wanted else []
         for draw in draws:
             if selection.passes_filters(select, draw.index, draw.id):
                 if self._passed in wanted:
@@ -135,7 +135,7 @@ class Source:
         self._scanned += len(draws)
         return bool(draws)
 
-    async def _read(self, epoch: int, indices: list[int]) -> list[Draw]:
+    async def read(self, epoch: int, indices: list[int]) -> list[Draw]:
         tasks = await self.pool.fetch(indices) if indices else []
         return [Draw(epoch, index, task, task_hash(task)) for index, task in zip(indices, tasks, strict=False)]
 

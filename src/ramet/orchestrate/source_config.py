@@ -146,6 +146,10 @@ class SourceGroup(SourceDefaults):
         """In `config.json`, so that a flag that changes the group's value still reaches the sources."""
         data = dump(self)
         if info.context == "stored":
+            for key in [key for key in data if key in self.source_type.model_fields]:
+                # Merging cannot take an entry away, so a table that a source has less of stays with the sources.
+                if any(_over(data[key], source[key]) != source[key] for source in data["source"]):
+                    del data[key]
             data["source"] = [_without(data, source) for source in data["source"]]
         return data
 

@@ -4,6 +4,7 @@ Queries are cut into tiles of relatives. A tile reads the union of its members' 
 per tile and not once per request. Tiles of similar shape go through the kernel together.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -125,6 +126,7 @@ class CachedLayout:
     def __init__(self, store: KVStore, spans: Sequence[tuple[Ints, int]], device: torch.device) -> None:
         """`spans` are in the order of the tokens: a path of slots, and the position from which it is new."""
         self._store = store
+        self._layer_numbers = itertools.count()  # and not `layer_idx`: some models attend twice in a layer
         self._new_slots = torch.as_tensor(np.concatenate([path[start:] for path, start in spans]), device=device)
         batches = list(_similar_tiles(_cut_into_tiles(spans)))
         self._calls = [_Call(tiles, device) for tiles in batches]
@@ -134,7 +136,7 @@ class CachedLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        keys, values = self._store.write(rules.index, self._new_slots, key, value)
+        keys, values = self._store.write(next(self._layer_numbers), self._new_slots, key, value)
         outs = [call.attend(query, keys, values, rules) for call in self._calls]
         return (torch.cat(outs) if len(outs) > 1 else outs[0]).index_select(0, self._output_of_row)[None]
 

@@ -53,7 +53,9 @@ class Muon(Optimizer):
         weight_decay: float,
         compute_dtype: torch.dtype,
     ) -> None:
-        super().__init__([{"params": list(matrices)}, {"params": list(others)}], {"lr": lr, "weight_decay": weight_decay})
+        super().__init__(
+            [{"params": list(matrices)}, {"params": list(others)}], {"lr": lr, "weight_decay": weight_decay}
+        )
         self._shards, self._config, self._compute_dtype = matrices, config, compute_dtype
 
     @torch.no_grad()

@@ -93,8 +93,8 @@ class ForestTrainer:
 
     def load(self, checkpoint: Path) -> None:
         """Weights and optimizer state, whatever layout wrote them. The optimizer's settings stay the config's."""
-        self.updater.make_room_for(checkpoint)
-        tensor_store.load_into(checkpoint, checkpoint_weights(self.model) | self.updater.state())
+        tensor_store.load_into(checkpoint, checkpoint_weights(self.model))
+        self.updater.load(checkpoint)
 
     def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
         ranks = self.model.mesh.data_ranks

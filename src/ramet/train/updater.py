@@ -49,13 +49,15 @@ class Updater:
             for slot, tensor in self.optimizer.state.get(rows, {}).items()
         }
 
-    def make_room_for(self, checkpoint: Path) -> None:
-        """Allocate the state that the checkpoint has, for `state()` to be read into."""
+    def load(self, checkpoint: Path) -> None:
         for key, (shape, dtype) in tensor_store.shapes(checkpoint).items():
             name, _, slot = key.removeprefix("optim.").rpartition(".")
             if key.startswith("optim.") and (rows := self._rows.get(name)) is not None:
                 self.optimizer.state[rows][slot] = rows.new_empty(rows.shape if shape else (), dtype=dtype)
-                self._stow(name)
+        if state := self.state():
+            tensor_store.load_into(checkpoint, state)
+        for name in self._rows:
+            self._stow(name)
 
     def _step(self, names: list[str]) -> None:
         for name in names:

@@ -65,8 +65,9 @@ def _table_to_extend(old: Node | None, shape: Shape, origin: Origin) -> Node:
     if old and isinstance(old.value, dict):
         return old
     # Pydantic would drop the field's default whole, as soon as one of its keys is given.
-    default = _as_written(shape.default)
-    return Node(to_tree(default, Origin(origin.key)).value if isinstance(default, dict) else {}, origin)
+    # A default set of named entries does go, or none of them could be left out.
+    default = _as_written(shape.default) if isinstance(shape.default, BaseModel) else {}
+    return Node(to_tree(default, Origin(origin.key)).value, origin)
 
 
 def _as_written(default: Any) -> Any:

@@ -52,10 +52,20 @@ def _resolve_table(node: Node, shape: Shape) -> dict[str, Any]:
     tag = node.chosen_type(shape)
     if shape.discriminated and tag not in list(shape.members):
         raise UserError(wrong_type_name(node.value[TYPE_KEY], shape))
+    _hand_down_types(node)
     table = {key: _resolve(child, shape.child(key, tag)) for key, child in node.value.items()}
     if EnvConfig in shape.models and (builtin := BUILTINS.get(table.get("id", ""))):
         table["args"] = _builtin_args(builtin.args, node)
     return table | {TYPE_KEY: str(tag)} if shape.discriminated else table
+
+
+def _hand_down_types(group: Node) -> None:
+    """A source's block that names no `type` is of the type of its group's block, and not of the default one."""
+    sources = group.value.get("source")
+    for source in sources.value if sources and isinstance(sources.value, list) else ():
+        for key, block in source.children().items():
+            if isinstance(block.value, dict) and key in group.value and TYPE_KEY in group.value[key].children():
+                block.value.setdefault(TYPE_KEY, group.value[key].value[TYPE_KEY])
 
 
 def _builtin_args(schema: type[BaseModel], env: Node) -> dict[str, Any]:
