@@ -9,8 +9,11 @@ from ramet.launch.commands import COMMANDS, launch
 from ramet.launch.loader import describe, load_arguments
 from ramet.monitor.console import plain
 
-TOOLS = {"export": "write a checkpoint as a plain model or a LoRA adapter"}
-"""Commands that take no config. Each is a module beside this one, with a `main(arguments)`."""
+TOOLS = {
+    "check": "try an RL or SFT config on one small batch, before a long run",
+    "export": "write a checkpoint as a plain model or a LoRA adapter",
+}
+"""Commands that write no run directory. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
     "--dry-run": "check the config, offline, and run nothing",
     "--resume": "go on from the run's latest checkpoint, or with the episodes that an eval still owes",

@@ -49,16 +49,18 @@ class LocalModel:
         description = load.load_config(name, self._origin, config.context)
         self.renderer = load_renderer(name, self._origin, renderer, config.context)
         objective = config.objective if isinstance(config, TrainingConfig) else "rl"
-        self._model = load.load_model(name, self._origin, description, device.torch, training, config.seed, objective)
+        self.language_model = load.load_model(
+            name, self._origin, description, device.torch, training, config.seed, objective
+        )
         if training is None:
-            self._model.requires_grad_(False)
+            self.language_model.requires_grad_(False)
         setting = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
         self._budget = token_budget(setting, device.torch)
-        engine = Engine(self._model, config.inference, config.context, self.renderer.decode)
+        engine = Engine(self.language_model, config.inference, config.context, self.renderer.decode)
         self.sampler = EmbeddedSampler(engine, device)
 
     async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
-        return await self.device.run(score_samples, self._model, samples, self._budget)
+        return await self.device.run(score_samples, self.language_model, samples, self._budget)
 
 
 class TrainedModel(LocalModel):
@@ -71,7 +73,7 @@ class TrainedModel(LocalModel):
             device, config, config.model.name, config.renderer, options, trained_origin(config, checkpoint)
         )
         self._export_dtype = config.export.dtype
-        self._trainer = ForestTrainer(self._model, config.training, config.objective, options.optim_cpu_offload)
+        self._trainer = ForestTrainer(self.language_model, config.training, config.objective, options.optim_cpu_offload)
         if checkpoint:
             self._trainer.load(checkpoint)
 
@@ -87,11 +89,11 @@ class TrainedModel(LocalModel):
 
     async def save(self, folder: Path) -> None:
         await self.device.run(self._trainer.save, folder)
-        arguments = self._model, self.renderer.tokenizer, self._origin, folder / files.DESCRIPTION
+        arguments = self.language_model, self.renderer.tokenizer, self._origin, folder / files.DESCRIPTION
         await self.device.run(export.describe, *arguments, stop_ids=self.renderer.stop_ids)
 
     async def export(self, folder: Path) -> None:
-        arguments = self._model, self.renderer.tokenizer, self._origin, folder, self._export_dtype
+        arguments = self.language_model, self.renderer.tokenizer, self._origin, folder, self._export_dtype
         await self.device.run(export.export, *arguments, stop_ids=self.renderer.stop_ids)
 
 

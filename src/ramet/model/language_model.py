@@ -45,11 +45,14 @@ class LanguageModel(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Head, Tensor], T]) -> T:
         """tokens and positions [N]. `read` takes what it needs from the hidden states [N, D], through the head."""
         with torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32):
-            # With a cache of its own, transformers would let packed sequences see each other.
-            output = self.stock.base_model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
-            )
-            return read(self.head, output.last_hidden_state[0])
+            return read(self.head, self.hidden_states(tokens, positions, layout))
+
+    def hidden_states(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        # With a cache of its own, transformers would let packed sequences see each other.
+        output = self.stock.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        return output.last_hidden_state[0]
 
 
 @cache

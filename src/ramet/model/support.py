@@ -47,12 +47,13 @@ def adopt(name: str, stock: Any) -> LanguageModel:
         swap_norms(stock)
         model = LanguageModel(stock)
         layout = ForestLayout(ends, positions, model.device)
-        logits = model(tokens, tokens.new_tensor(positions), layout, lambda head, hidden: head.logits(hidden))
+        # In fp32 on any device, since bf16's rounding would hide a fault.
+        logits = model.head.logits(model.hidden_states(tokens, tokens.new_tensor(positions), layout))
     except (TypeError, AttributeError, ValueError, KeyError) as error:
         raise _unsupported(name, stock.config, f"it does not take our attention function ({error})") from None
     gap = float((logits[last_path].log_softmax(-1) - expected).abs().mean())
     # On these unlikely tokens, rounding alone passes 1e-4 in a trained model.
-    if not gap < (3e-3 if model.compute_dtype == torch.float32 else 0.3):
+    if not gap < 3e-3:
         why = f"on a forest its log-probabilities are off by {gap:.2g}, so it has a layer kind that we do not know"
         raise _unsupported(name, stock.config, why)
     return model

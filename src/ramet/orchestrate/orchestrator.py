@@ -102,8 +102,8 @@ class Orchestrator:
 
     async def restore(self, state: dict[str, Any]) -> None:
         self.version = state["version"]
-        for source, algorithm in self._algorithms.items():
-            algorithm.state |= deepcopy(state["algorithms"].get(source, {}))
+        for name, algorithm in self._algorithms.items():
+            algorithm.state |= deepcopy(state["algorithms"].get(name, {}))
         self._algorithm_states = state["algorithms"]
         await self._mixture.restore(state["sources"])
         for source in self._mixture.sources:  # so that a resume during an outage waits, and uses up no tasks
