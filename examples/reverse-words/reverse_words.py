@@ -3,6 +3,7 @@
 import itertools
 import random
 from difflib import SequenceMatcher
+from os.path import commonprefix
 
 from ramet import Environment
 
@@ -22,14 +23,18 @@ async def ask(task, policy):
     return reply.text.strip()
 
 
-async def similarity(task, policy):
-    """Partial credit, so that a model that is never right at first still has something to learn from."""
-    return SequenceMatcher(None, await ask(task, policy), task["answer"]).ratio()
+async def partial_credit(task, policy):
+    """Similarity gives a model that is never right something to learn from. Alone, it would also pay for copying the
+    words in their order, so most of the credit is for how far the reply is right from its start."""
+    reply = await ask(task, policy)
+    similarity = SequenceMatcher(None, reply, task["answer"]).ratio()
+    said, wanted = [*reply.split(), "<end>"], [*task["answer"].split(), "<end>"]
+    return 0.25 * similarity + 0.75 * len(commonprefix([said, wanted])) / len(wanted)
 
 
 async def exact_match(task, policy):
     return await ask(task, policy) == task["answer"]
 
 
-train = Environment(tasks=TASKS[64:], rollout=similarity)
+train = Environment(tasks=TASKS[64:], rollout=partial_credit)
 held_out = Environment(tasks=TASKS[:64], rollout=exact_match)
