@@ -23,7 +23,7 @@ from ramet.chat.renderer import Renderer
 from ramet.launch.loader import load_dict
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.run_directory import RunDirectory
-from ramet.orchestrate.config import OrchestratorConfig
+from ramet.orchestrate.config import ConcurrencyConfig, OrchestratorConfig
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.mixture import Mixture
 from ramet.orchestrate.orchestrator import Orchestrator
@@ -53,6 +53,9 @@ class Scripted:
         tokens = chance.choices(range(300, 3000), k=REPLY_TOKENS)
         return Completion(tokens, [-1.0] * REPLY_TOKENS, [self.version], "length")
 
+    def release(self, episode_id):
+        pass
+
     async def publish(self, version):
         self.version = version
 
@@ -73,7 +76,7 @@ async def run(episodes, inflight, monitor):
     source = Source("train", own, config.group_size, 0, monitor.run.log_stem)
     renderer, scripted = Renderer(AutoTokenizer.from_pretrained(MODEL)), Scripted()
     monitor.use_vocabulary(renderer.decode)
-    dispatcher = Dispatcher(inflight, lockstep=False)
+    dispatcher = Dispatcher(ConcurrencyConfig(max_inflight=inflight), lockstep=False)
     speaker = TokenSpeaker(MODEL, renderer, scripted, dispatcher, seq_len=2048)
     async with started([source]), aclosing(Player(dispatcher, {source: speaker}, {})) as player:
         parts = Mixture({source: own}, None), {source.name: GRPO(config.algo)}, player, scripted, scripted, monitor

@@ -213,3 +213,14 @@ def crashing():
         return await ask(task, policy)
 
     return Environment(numbered(100), rollout)
+
+
+def paced(seconds):
+    """Waits between its two turns, so that a run gains by sampling ahead."""
+
+    async def rollout(task, policy):
+        await ask(task, policy)
+        await asyncio.sleep(seconds * (1 + task["number"] % 5 // 4 * 3))
+        return await ask(task, policy)
+
+    return Environment(numbered(100), rollout)

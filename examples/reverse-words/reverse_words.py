@@ -1,9 +1,9 @@
 """Reverse three words: "cat dog sun" becomes "sun dog cat"."""
 
 import itertools
+import operator
 import random
 from difflib import SequenceMatcher
-from os.path import commonprefix
 
 from ramet import Environment
 
@@ -29,7 +29,8 @@ async def partial_credit(task, policy):
     reply = await ask(task, policy)
     similarity = SequenceMatcher(None, reply, task["answer"]).ratio()
     said, wanted = [*reply.split(), "<end>"], [*task["answer"].split(), "<end>"]
-    return 0.25 * similarity + 0.75 * len(commonprefix([said, wanted])) / len(wanted)
+    right = sum(itertools.takewhile(bool, map(operator.eq, said, wanted)))
+    return 0.25 * similarity + 0.75 * right / len(wanted)
 
 
 async def exact_match(task, policy):

@@ -63,6 +63,14 @@ class Request:
     stop: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int | None = None
+    record_kept: bool = True
+    """Whether the completion lists the sets that top-p and top-k kept."""
+    top_logprobs: int = 0
+    cache_salt: str = ""
+    """Requests share cache entries only if they agree on this."""
+    episode_id: str = ""
+    group_id: str = ""
+    """Where there are several engines, these two decide which one answers."""
 
 
 @dataclass
@@ -76,6 +84,10 @@ class Completion:
     """With top-p or top-k: per token, the ascending ids that it was drawn from, and is normalised over."""
     routes: NDArray[np.int16] | None = None
     """With router replay, [N, layers, k]: the experts of the prompt's tokens and the reply's, but for the last."""
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """If they were asked for: per token, the likeliest ids, likeliest first."""
+    engine: int | None = None
+    """Which of the run's engines answered."""
 
 
 @dataclass
@@ -126,6 +138,7 @@ class Episode:
     seconds: float = 0.0
     model: str = ""
     """The name of the model that was the policy."""
+    group_id: str = ""
 
     @property
     def seat_rewards(self) -> Mapping[str, float]:
@@ -227,12 +240,29 @@ class StepResult:
     """False if the weights are as they were, because no token had a signal or the gradient was not finite."""
 
 
-class Sampler(Protocol):
+@dataclass(frozen=True)
+class Load:
+    kv_usage: float
+    """The share of the KV cache that requests hold. Of several engines, the highest."""
+    preemptions: int
+    """So far."""
+
+
+class TokenSource(Protocol):
+    async def sample(self, request: Request) -> Completion: ...
+
+    def release(self, episode_id: str) -> None:
+        """The episode will make no more requests."""
+
+
+class Sampler(TokenSource, Protocol):
+    """Of the policy."""
+
     @property
     def idle_seconds(self) -> float:
         """How long, in all, it was free to sample and had no request."""
 
-    async def sample(self, request: Request) -> Completion: ...
+    async def load(self) -> Load: ...
 
     async def publish(self, version: int) -> None:
         """Sample with the trainer's current weights from now on, and record them as `version`."""

@@ -44,7 +44,7 @@ def play(renderer, messages, sampled, tools=None, earlier=(), stop=None):
     prompt = renderer.prompt_ids(messages, tools, LIMIT, earlier)
     text = renderer.decode(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
     text = text.partition(stop)[0] if stop else text
-    message, errors = renderer.parse(prompt, ids, text, tools)
+    message, errors = renderer.parse(prompt, text, tools)
     reply = Reply(text, message, "stop", prompt, ids, [], errors)
     return Turn(messages, tools or [], Request(prompt, 99, stop_ids=renderer.stop_ids), Completion(ids), reply, True)
 
@@ -93,7 +93,7 @@ def test_a_call_cut_anywhere_is_never_a_different_call(name):
     renderer, text = renderer_for(name), calling(name)
     prompt = renderer.prompt_ids(ASK, TOOLS, LIMIT)
     for cut in range(len(text)):
-        message, _ = renderer.parse(prompt, [], text[:cut], TOOLS)
+        message, _ = renderer.parse(prompt, text[:cut], TOOLS)
         assert calls_of(message) in ([], [("forecast", ARGUMENTS)])
         assert ("Tromsø" in text[:cut]) == ("Tromsø" in str(message))
 

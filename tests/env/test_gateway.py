@@ -252,7 +252,7 @@ async def test_the_server_takes_no_signal_prints_nothing_and_frees_its_port(gate
 
 
 async def test_a_server_that_cannot_start_fails_the_run(gateway, monkeypatch):
-    monkeypatch.delattr(gateway_server, "serve")
+    monkeypatch.delattr(gateway_server, "gateway_app")
     async with episode(gateway, Scripted()) as client:
         call = asyncio.ensure_future(client.models.list())
         with pytest.raises(RunError, match="ImportError"):

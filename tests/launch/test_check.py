@@ -11,13 +11,13 @@ from ramet.errors import RunError, UserError
 from ramet.launch import check
 from ramet.launch.check import layout
 from ramet.launch.check.footprint import Footprint
-from ramet.launch.ranks import Ranks
+from ramet.launch.cluster.ranks import Ranks
 from ramet.model import forest_attention, language_model, load, lora, packed
 from ramet.model.config import TrainerModelConfig
 from ramet.model.layout import RankLayout
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.cache import PrefixCache
-from ramet.sample.config import InferenceConfig
+from ramet.sample.config import EngineConfig
 from ramet.sample.engine import Engine
 from ramet.train import forward
 from ramet.train.config import TrainerConfig
@@ -247,7 +247,7 @@ def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimi
         kept = sum(size for pointer, size in saved.items() if pointer not in weights)
         logits = 2 * 4 * 200 * tiny.VOCABULARY
         assert estimate.activations(200, RankLayout()) - logits == pytest.approx(kept, rel=0.3)
-    engine = Engine(model, InferenceConfig(kv_cache_tokens=64), 64, str)
+    engine = Engine(model, EngineConfig(kv_cache_tokens=64), 64, str)
     engine.add(Request([1], 1))
     engine.step()
     assert estimate.cache_per_token == engine._runner.store.bytes_per_slot

@@ -14,7 +14,7 @@ from ramet.errors import UserError
 from ramet.model import export, load, lora
 from ramet.model.config import LoraConfig, TrainerModelConfig
 from ramet.records import Request
-from ramet.sample.config import InferenceConfig
+from ramet.sample.config import EngineConfig
 from ramet.sample.engine import Engine
 from tests import tiny
 from tests.model.adapted import (
@@ -124,7 +124,7 @@ def test_forest_gradients_equal_those_of_peft(tiny_folder, family):
 
 def test_the_engine_follows_a_hundred_updates_and_the_base_stays_bit_identical(model_folder):
     model = adapted(model_folder)
-    engine = Engine(model, InferenceConfig(kv_cache_tokens=256), 64, tiny.tokenizer().decode)
+    engine = Engine(model, EngineConfig(kv_cache_tokens=256), 64, tiny.tokenizer().decode)
     engine.publish(0)
     copies = [layer.packed for layer in lora_layers(model.stock).values()]
     for version in range(1, 101):

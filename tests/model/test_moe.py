@@ -12,7 +12,7 @@ from ramet.model import export, language_model, load
 from ramet.model.config import TrainerModelConfig
 from ramet.model.layout import plan_layout
 from ramet.records import TARGET, Request, Sample
-from ramet.sample.config import InferenceConfig
+from ramet.sample.config import EngineConfig
 from ramet.sample.engine import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
@@ -42,7 +42,7 @@ def for_training(folder, objective="rl", **options):
 
 
 def sampled(model):
-    engine = Engine(model, InferenceConfig(kv_cache_tokens=40), 40, str)  # small enough to preempt
+    engine = Engine(model, EngineConfig(kv_cache_tokens=40), 40, str)  # small enough to preempt
     engine.publish(0)
     jobs = [engine.add(Request([*range(10, 20), 30 + seed % 2], 10, seed=seed)) for seed in range(6)]
     while engine.busy:

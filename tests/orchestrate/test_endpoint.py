@@ -8,10 +8,10 @@ import pytest
 
 from ramet.env.wire import Chat
 from ramet.errors import UserError
-from ramet.orchestrate.config import EndpointConfig
 from ramet.orchestrate.endpoint import ConnectionFailed, EndpointError, EndpointSpeaker, RequestRefused
 from ramet.orchestrate.source_config import SamplingConfig
 from ramet.orchestrate.speakers import Occasion, PromptTooLong
+from ramet.web.config import EndpointConfig
 from tests.orchestrate.mock_endpoint import FAULTS, completion, http, mock_endpoint
 
 MESSAGES = [{"role": "user", "content": "hello"}]

@@ -11,7 +11,7 @@ from ramet.model import files, kernels
 from ramet.model.device import Device
 from ramet.records import TARGET, Request, Sample
 from ramet.sample import cached_attention, truncation
-from ramet.sample.config import InferenceConfig
+from ramet.sample.config import EngineConfig
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
 from ramet.train.forest import pack
@@ -20,7 +20,7 @@ from tests import tiny
 
 
 def engine_for(model, cache_tokens=4096):
-    engine = Engine(model, InferenceConfig(kv_cache_tokens=cache_tokens), 64, tiny.tokenizer().decode)
+    engine = Engine(model, EngineConfig(kv_cache_tokens=cache_tokens), 64, tiny.tokenizer().decode)
     engine.publish(0)
     return engine
 

@@ -56,7 +56,7 @@ def test_a_dead_rank_ends_the_run_by_name_and_leaves_no_process(folders, tmp_pat
 @pytest.mark.parametrize(
     ("model", "ranks", "layout", "numbers"),
     [
-        ("even", 4, {"dp_replicate": 3}, r"dp_replicate \(3\) must divide deployment.num_train_devices \(4\)"),
+        ("even", 4, {"dp_replicate": 3}, r"dp_replicate \(3\) must divide the trainer's devices \(4\)"),
         ("even", 4, {"dp_replicate": 2, "ep": 4}, r"ep \(4\) must divide the shard group \(2\)"),
         ("even", 6, {"ep": 3}, r"ep \(3\) must divide the model's experts \(8\)"),
         ("even", 8, {"cp": 8}, r"cp \(8\) must divide the model's attention heads \(4\)"),

@@ -3,13 +3,16 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
 from ramet.options import ImportPath, Location, Options
+from ramet.web.config import EndpointConfig, Url
 
 Role = Literal["system", "user", "tool"]
 
 
-class TeacherConfig(Options):
+class TeacherConfig(EndpointConfig):
     name: Location = Field(min_length=1)
-    """A hub id, a folder or a checkpoint, with the policy's vocabulary. It is loaded beside the policy."""
+    """A hub id, a folder or a checkpoint, with the policy's vocabulary; or with `base_url`, its name there."""
+    base_url: Url | None = None
+    """A vLLM or `ramet serve` server. Unset, the teacher is loaded beside the policy."""
 
 
 class LengthPenaltyConfig(Options):

@@ -15,7 +15,7 @@ from ramet.chat.replies import SAVED_PARSER, ReplyParser
 from ramet.chat.template import JinjaTemplate, Template
 from ramet.chat.template_files import read_template
 from ramet.errors import UserError
-from ramet.records import Message, Turn
+from ramet.records import Completion, Message, Reply, Request, Turn
 
 __all__ = ["Marked", "Renderer", "build_renderer"]
 
@@ -49,9 +49,7 @@ class Renderer:
             self._adapted(messages, tools)  # names the cause, if it is the shape of a message
             raise
 
-    def parse(
-        self, prompt_ids: list[int], token_ids: list[int], text: str, tools: list[Any] | None
-    ) -> tuple[Message, list[str]]:
+    def parse(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> tuple[Message, list[str]]:
         """The assistant's message, and what is wrong with each call that had to stay in its content."""
         if tools and not self._parser.reads_calls:
             self._omissions.warn(
@@ -59,6 +57,21 @@ class Renderer:
                 "Set renderer.tool_parser."
             )
         return self._parser.parse(prompt_ids, text, tools)
+
+    def reply(self, request: Request, completion: Completion, tools: list[Any] | None) -> Reply:
+        text = self.reply_text(request, completion.token_ids)
+        message, errors = self.parse(request.prompt_ids, text, tools)
+        ids = request.prompt_ids, completion.token_ids
+        return Reply(text, message, completion.finish_reason, *ids, completion.logprobs, errors)
+
+    def reply_text(self, request: Request, token_ids: list[int]) -> str:
+        """Without the end token or the stop string."""
+        text = self.decode(token_ids[:-1] if token_ids and token_ids[-1] in request.stop_ids else token_ids)
+        return text[: min((text.find(stop) for stop in request.stop if stop in text), default=None)]
+
+    def settled(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> Message:
+        """Of a reply that is still being written, the content and reasoning that nothing to come can change."""
+        return self._parser.settled(prompt_ids, text, tools)
 
     def latest_bodies(self, turn: Turn, role: str) -> list[int]:
         """Where, in the turn's prompt, the contents of that role's messages since the assistant's last one lie."""

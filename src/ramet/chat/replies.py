@@ -23,6 +23,7 @@ _REASONING_TAGS = (
 )
 _PROMPT_END = 32  # tokens: enough to hold an opening tag
 _MOST_TAGS_IN_ARGUMENTS = 8
+_TAG_START, _LONGEST_TAG = re.compile(r"[<\[{]|\bto="), 48
 
 
 @dataclass
@@ -66,6 +67,18 @@ class ReplyParser:
                 for n, (name, args) in enumerate(parts.calls)
             ]
         return message, parts.errors
+
+    def settled(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> Message:
+        if self._response_template:
+            return {}
+        end = len(text)
+        while (self.reasoning_tags or self._format) and (
+            tag := _TAG_START.search(text, max(0, end - _LONGEST_TAG), end)
+        ):
+            end = tag.start()
+        if self._format and (call := re.search(self._format.opening, text)):
+            end = min(end, call.start())
+        return self.parse(prompt_ids, text[:end].rstrip(), tools)[0]
 
     def _named_format(self) -> CallFormat | None:
         name = self._tokenizer.init_kwargs.get(SAVED_PARSER)

@@ -4,13 +4,13 @@ import asyncio
 import base64
 import json
 import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from ramet.env.attempt import Attempt
 from ramet.errors import RunError
+from ramet.web.addresses import LOOPBACK, listen, url_of
 
 
 class Caller(NamedTuple):
@@ -24,9 +24,8 @@ class Gateway:
 
     def __init__(self) -> None:
         self._attempts: dict[str, Attempt] = {}
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits 40 ms behind its header
-        self.base_url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
+        self._listener = listen(LOOPBACK)
+        self.base_url = f"{url_of(self._listener)}/v1"
         self._serving: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._failure: RunError | None = None
@@ -70,9 +69,10 @@ class Gateway:
         try:
             await self._first_client_or_close()
             if not self._closing.is_set():
-                from ramet.env.gateway_server import serve
+                from ramet.env.gateway_server import gateway_app
+                from ramet.web.serving import serve
 
-                await serve(self._listener, self._caller, self._closing)
+                await serve(gateway_app(self._caller), self._listener, self._closing)
         except Exception as error:  # it must end the run, or every episode would wait for its timeout
             self._failure = RunError(f"The episodes' endpoint at {self.base_url} failed: {error!r}")
             for attempt in self._attempts.values():

@@ -4,19 +4,22 @@ import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from ramet.chat.messages import REASONING_KEYS
 from ramet.env.wire import Chat
 from ramet.json_values import as_json
 from ramet.records import Message, Reply
+from ramet.web.api_error import ApiError, parse_body
 
 Json = dict[str, Any]
 
-_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
-    # parameter: the values that ask for nothing, and why any other is refused
+Unsupported = dict[str, tuple[list[Any], str]]
+"""parameter: the values that ask for nothing, and why any other is refused"""
+
+_UNSUPPORTED: Unsupported = {
     "response_format": ([{"type": "text"}], "sampling is not constrained. Ask for the format in the prompt"),
     "tool_choice": (["auto", "none"], 'a call cannot be forced. Use "auto" or "none"'),
     "logit_bias": ([{}], "tokens are drawn from the model's own distribution"),
@@ -29,12 +32,10 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
 }
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def refuse_unsupported(given: Json, unsupported: Unsupported) -> None:
+    for param, (harmless, why) in unsupported.items():
+        if given.get(param) is not None and given[param] not in harmless:
+            raise ApiError(400, f"This {param} is not supported: {why}.", "unsupported_parameter", param)
 
 
 def context_overflow(why: str = "The messages leave no room for a reply.") -> ApiError:
@@ -100,7 +101,7 @@ class _Message(BaseModel):
         return self.model_dump(exclude_none=True) | {"role": role, "content": self.content or ""}
 
 
-class _StreamOptions(BaseModel):
+class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
@@ -108,6 +109,7 @@ class ChatRequest(BaseModel):
     """Whatever else was sent, such as `temperature`, is in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     messages: list[_Message] = Field(min_length=1)
     model: str | None = None
@@ -120,7 +122,7 @@ class ChatRequest(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -129,17 +131,8 @@ class ChatRequest(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        try:
-            request = cls.model_validate_json(body)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            param = ".".join(map(str, fault["loc"])) or None
-            why = fault["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{param or 'The body'}: {why}.", "invalid_value", param) from None
-        given = dict(request)
-        for param, (harmless, why) in _UNSUPPORTED.items():
-            if given.get(param) is not None and given[param] not in harmless:
-                raise ApiError(400, f"This {param} is not supported: {why}.", "unsupported_parameter", param)
+        request = parse_body(cls, body)
+        refuse_unsupported(dict(request), cls.unsupported)
         return request
 
     def chat(self, seat: str, model: str | None) -> Chat:
@@ -150,23 +143,27 @@ class ChatRequest(BaseModel):
 
 
 def completion(request: ChatRequest, replies: Sequence[Reply], model: str) -> Json:
-    prompt, sampled = len(replies[0].prompt_ids), sum(len(reply.token_ids) for reply in replies)
-    return {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [{"index": index} | _choice(request, reply) for index, reply in enumerate(replies)],
-        "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
+    return header("chat.completion", model) | {
+        "choices": [{"index": index} | choice_of(request, reply) for index, reply in enumerate(replies)],
+        "usage": usage(len(replies[0].prompt_ids), sum(len(reply.token_ids) for reply in replies)),
     }
+
+
+def header(kind: str, model: str) -> Json:
+    prefix = "chatcmpl" if kind.startswith("chat") else "cmpl"
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def usage(prompt: int, sampled: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
 def event_stream(request: ChatRequest, whole: Mapping[str, Any]) -> Iterator[str]:
     """A finished `completion`, as server-sent events."""
-    header = {"object": "chat.completion.chunk"} | {key: whole[key] for key in ("id", "created", "model")}
-    chunks = [header | {"choices": [piece]} for choice in whole["choices"] for piece in _pieces(choice)]
+    head = {"object": "chat.completion.chunk"} | {key: whole[key] for key in ("id", "created", "model")}
+    chunks = [head | {"choices": [piece]} for choice in whole["choices"] for piece in _pieces(choice)]
     if request.stream_options and request.stream_options.include_usage:
-        chunks = [*(chunk | {"usage": None} for chunk in chunks), header | {"choices": [], "usage": whole["usage"]}]
+        chunks = [*(chunk | {"usage": None} for chunk in chunks), head | {"choices": [], "usage": whole["usage"]}]
     for data in (*map(json.dumps, chunks), "[DONE]"):
         yield f"data: {data}\n\n"
 
@@ -175,7 +172,7 @@ def model_list(name: str) -> Json:
     return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "ramet"}]}
 
 
-def _choice(request: ChatRequest, reply: Reply) -> Json:
+def choice_of(request: ChatRequest, reply: Reply) -> Json:
     message = {"role": "assistant", "content": reply.message.get("content") or ""}
     message |= {key: reply.message[key] for key in REASONING_KEYS if reply.message.get(key)}
     calls = reply.message.get("tool_calls")

@@ -2,20 +2,31 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, aclosing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from ramet.algorithms.config import TeacherConfig
+from ramet.errors import UserError
 from ramet.launch.config import CommandConfig
+from ramet.orchestrate.concurrently import alongside
 from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.endpoint import EndpointSpeaker
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Source
 from ramet.orchestrate.speakers import Speaker, TokenSpeaker
+from ramet.records import Sampler, Scorer, TokenSource
+from ramet.sample.remote.teacher import RemoteTeacher
 
 if TYPE_CHECKING:
     from ramet.chat.config import RendererConfig
+    from ramet.chat.renderer import Renderer
     from ramet.launch.local_model import LocalModel
     from ramet.model.device import Device
+
+
+class Teacher(NamedTuple):
+    sampler: TokenSource
+    scorer: Scorer
 
 
 class Cast:
@@ -30,8 +41,9 @@ class Cast:
         lockstep: bool = False,
     ) -> None:
         self._config, self._stack, self._device = config, stack, device
-        self._dispatcher = Dispatcher(concurrency.max_inflight, lockstep)
+        self._dispatcher = Dispatcher(concurrency, lockstep)
         self._frozen: dict[str, LocalModel] = {}
+        self._teachers: dict[str, Teacher] = {}
 
     async def frozen(self, name: str, renderer: "RendererConfig | None" = None) -> "LocalModel":
         from ramet.launch.local_model import frozen_model
@@ -45,10 +57,31 @@ class Cast:
             self._frozen[name] = await self._stack.enter_async_context(loading)
         return self._frozen[name]
 
-    def speaker(self, model: "LocalModel", rendered_as: "LocalModel | None" = None) -> Speaker:
-        renderer = (rendered_as or model).renderer
+    async def teacher(self, config: TeacherConfig, policy: "Renderer") -> Teacher:
+        if config.name not in self._teachers:
+            teacher: Teacher
+            if config.base_url:
+                remote = await self._stack.enter_async_context(aclosing(RemoteTeacher(config.name, config)))
+                teacher, alike = Teacher(remote, remote), await remote.shares_vocabulary(policy)
+            else:
+                local = await self.frozen(config.name)
+                teacher = Teacher(local.sampler, local)
+                alike = local.renderer.tokenizer.get_vocab() == policy.tokenizer.get_vocab()
+            if not alike:
+                raise UserError(
+                    f"The teacher {config.name} has another vocabulary than the policy, so it cannot share tokens."
+                )
+            self._teachers[config.name] = teacher
+        return self._teachers[config.name]
+
+    async def policy(self, name: str, renderer: "Renderer", sampler: Sampler) -> Speaker:
+        """The number of episodes in flight follows its load."""
+        await self._stack.enter_async_context(alongside(self._dispatcher.follow(sampler)))
+        return self.speaker(name, renderer, sampler)
+
+    def speaker(self, name: str, renderer: "Renderer", sampler: TokenSource) -> Speaker:
         renderer.require_template()
-        return TokenSpeaker(model.name, renderer, model.sampler, self._dispatcher, self._config.context)
+        return TokenSpeaker(name, renderer, sampler, self._dispatcher, self._config.context)
 
     async def player(self, policies: Mapping[Source, Speaker], tasks_per_minute: float | None = None) -> Player:
         voices = {}
@@ -57,7 +90,8 @@ class Cast:
             if model.base_url:
                 speaker = await self._stack.enter_async_context(aclosing(EndpointSpeaker(model.name, model)))
             else:
-                speaker = self.speaker(await self.frozen(model.name))
+                local = await self.frozen(model.name)
+                speaker = self.speaker(local.name, local.renderer, local.sampler)
             voices[key] = speaker, model.sampling
         player = Player(self._dispatcher, policies, voices, tasks_per_minute)
         return await self._stack.enter_async_context(aclosing(player))

@@ -10,6 +10,7 @@ from ramet.launch.loader import describe, load_arguments
 from ramet.monitor.console import plain
 
 TOOLS = {
+    "serve": "serve a model to OpenAI clients, or as an engine or teacher of a run",
     "check": "try an RL or SFT config on one small batch, before a long run",
     "export": "write a checkpoint as a plain model or a LoRA adapter",
 }

@@ -13,7 +13,8 @@ from typing import Any
 
 from ramet.durable import remove_folder, write_json
 from ramet.errors import RunError, UserError
-from ramet.launch.config import CommandConfig, RLConfig, SFTConfig
+from ramet.launch.cluster import slurm
+from ramet.launch.config import CommandConfig, RLConfig, SFTConfig, TrainingConfig
 from ramet.launch.eval_config import EvalConfig
 from ramet.launch.loader import fixed_changes, load_dict
 from ramet.launch.stopping import Stop, Stopped, run_to_completion
@@ -56,15 +57,22 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
     if resume and not folder:
         raise UserError("--resume needs to know which run: set --run.name, or give the run's config.json.")
     existed = bool(folder and folder.exists())
+    job = config.slurm if isinstance(config, TrainingConfig) and not slurm.own_job() else None
     if folder:
         run_directory.check_destination(folder, name, resume, clean)
+        if job:
+            _check_not_queued(folder)
         if clean:
             _check_holds_no_input(folder, config)
         if resume and list_checkpoints(folder):
             _check_resumable(folder, config)
-    skipped = command.check(config, offline=dry_run, thorough=dry_run or (clean and existed))
+    if folder and slurm.own_job():
+        return _run_as_the_job(name, command, config, folder)
+    skipped = command.check(config, offline=dry_run, thorough=dry_run or bool(job) or (clean and existed))
     if dry_run:
         print("The config is valid.", *(f"Not checked: {check}." for check in skipped), sep="\n")
+        if job:
+            print(f"\nThe job would be:\n\n{_job_script(name, config, folder or config.output_dir / name)}")
         return folder or config.output_dir
     folder = folder or run_directory.reserve(config.output_dir, time.strftime(f"{name}-%Y%m%d-%H%M%S"))
     config.run.name = folder.name
@@ -73,10 +81,34 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
         if clean:
             run_directory.empty(folder)
         with _undone_if_refused(folder, existed):
-            run = run_directory.RunDirectory(folder, name)
+            run = run_directory.RunDirectory(folder, name, queued=bool(job))
             write_json(folder / "config.json", config.model_dump(mode="json", context="stored"))
-            _supervise(command, config, Monitor(run))
+            if not job:
+                _supervise(command, config, Monitor(run))
+                return folder
+            (folder / "job.sh").write_text(_job_script(name, config, folder), encoding="utf-8")
+            job_id = slurm.submit_held(folder / "job.sh")
+            run_directory.RunDirectory(folder, name, job_id, queued=True)
+    slurm.release(job_id)  # only now can it claim the folder
+    print(f"Run directory: {folder}\nSubmitted Slurm job {job_id}. Its output goes to logs/slurm.log there.")
     return folder
+
+
+def _run_as_the_job(name: str, command: Any, config: CommandConfig, folder: Path) -> Path:
+    """Its submission has checked and stored the config. Nobody watches it, so even a mistake is left in `run.json`."""
+    with run_directory.claim(folder):
+        _supervise(command, config, Monitor(run_directory.RunDirectory(folder, name, slurm.own_job())))
+    return folder
+
+
+def _job_script(name: str, config: CommandConfig, folder: Path) -> str:
+    assert isinstance(config, TrainingConfig) and config.slurm
+    return slurm.job_script(name, config.slurm, config.deployment, folder)
+
+
+def _check_not_queued(folder: Path) -> None:
+    if (job := (run_directory.read_run(folder) or {}).get("slurm_job")) and slurm.is_queued(job):
+        raise UserError(f"The run {folder} has the Slurm job {job}, which has not ended. To end it: scancel {job}")
 
 
 @contextmanager

@@ -4,35 +4,27 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ramet.chat.config import RendererConfig
 from ramet.data.config import DataConfig
+from ramet.launch.cluster.config import DeploymentConfig, SlurmConfig
 from ramet.model.config import ExportConfig, ModelConfig, Objective, TrainerModelConfig
 from ramet.monitor.config import CheckpointConfig, RunConfig
 from ramet.options import Marker, Options
 from ramet.orchestrate.config import FrozenModelConfig, OrchestratorConfig
-from ramet.orchestrate.source_config import OnlineEvalConfig
-from ramet.sample.config import InferenceConfig
+from ramet.orchestrate.source_config import OnlineEvalConfig, SamplingConfig
+from ramet.sample.config import EngineConfig, InferenceConfig
 from ramet.train.config import TrainerConfig, TrainingOptions
+from ramet.weights.config import WeightBroadcastConfig
 
 
-class CommandConfig(Options):
-    """Of a command that writes a run directory."""
+class ModelUseConfig(Options):
+    """Of a command that loads a model."""
 
-    output_dir: Path = Path("outputs")
-    """The folder that holds run directories."""
-    run: RunConfig = Field(default_factory=RunConfig)
-    seed: Annotated[NonNegativeInt, Marker.FIXED] = 0
-    """Keys all randomness."""
     model: ModelConfig
     renderer: Annotated[RendererConfig, Marker.FIXED] = Field(default_factory=RendererConfig)
-    inference: InferenceConfig = Field(default_factory=InferenceConfig)
-    models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
-
-    @property
-    def local_frozen_models(self) -> list[str]:
-        return [model.name for model in self.models.values() if not model.base_url]
+    inference: EngineConfig = Field(default_factory=EngineConfig)
 
     @property
     @abstractmethod
@@ -46,9 +38,19 @@ class CommandConfig(Options):
         return self
 
 
-class DeploymentConfig(Options):
-    num_train_devices: PositiveInt = Field(1, validation_alias=AliasChoices("num_train_devices", "num_train_gpus"))
-    """The trainer's ranks: GPUs, or processes on a CPU."""
+class CommandConfig(ModelUseConfig):
+    """Of a command that writes a run directory."""
+
+    output_dir: Path = Path("outputs")
+    """The folder that holds run directories."""
+    run: RunConfig = Field(default_factory=RunConfig)
+    seed: Annotated[NonNegativeInt, Marker.FIXED] = 0
+    """Keys all randomness."""
+    models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
+
+    @property
+    def local_frozen_models(self) -> list[str]:
+        return [model.name for model in self.models.values() if not model.base_url]
 
 
 class TrainingConfig(CommandConfig):
@@ -58,12 +60,40 @@ class TrainingConfig(CommandConfig):
     epochs: PositiveInt | None = None
     """Passes over the data. Unset, it is 1 without `max_steps`, and has no limit with it."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
+    inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    weight_broadcast: WeightBroadcastConfig = Field(default_factory=WeightBroadcastConfig)
+    slurm: SlurmConfig | None = None
+    """Submit the run as a job."""
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
     export: ExportConfig = Field(default_factory=ExportConfig)
 
     @property
     def epoch_limit(self) -> int | None:
         return self.epochs or (None if self.max_steps else 1)
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run has a sampler at work."""
+        return self.objective == "rl" or bool(self.samplings)
+
+    @property
+    def has_engines(self) -> bool:
+        """Whether other processes sample."""
+        return bool(self.deployment.num_infer_devices or self.inference.base_urls)
+
+    @property
+    def needs_kept_sets(self) -> bool:
+        return False
+
+    @property
+    def live_versions(self) -> int:
+        """How many versions the requests in flight may have begun on, and one for an update under way."""
+        return 2
+
+    @property
+    @abstractmethod
+    def samplings(self) -> list[SamplingConfig]:
+        """Of every source that the policy plays."""
 
     @property
     @abstractmethod
@@ -88,6 +118,19 @@ class RLConfig(TrainingConfig):
         return self.seq_len
 
     @property
+    def needs_kept_sets(self) -> bool:
+        return any(source.sampling.truncates for source in self.orchestrator.sampled_by_the_policy)
+
+    @property
+    def live_versions(self) -> int:
+        return self.orchestrator.max_off_policy_steps + 2
+
+    @property
+    def samplings(self) -> list[SamplingConfig]:
+        held_out = self.orchestrator.eval.source if self.orchestrator.eval else []
+        return [source.sampling for source in [*self.orchestrator.sampled_by_the_policy, *held_out]]
+
+    @property
     def training(self) -> TrainingOptions:
         return self.trainer
 
@@ -99,6 +142,8 @@ class RLConfig(TrainingConfig):
     def _lockstep_is_synchronous(self) -> Self:
         if self.deterministic and self.orchestrator.max_off_policy_steps:
             raise ValueError("deterministic = true needs orchestrator.max_off_policy_steps = 0.")
+        if self.deterministic and self.has_engines:
+            raise ValueError("deterministic = true needs the sampler on the trainer's device, and no other engine.")
         if self.deterministic and self.orchestrator.tasks_per_minute:
             raise ValueError("deterministic = true cannot go with tasks_per_minute, which lets the clock form batches.")
         return self
@@ -125,6 +170,10 @@ class SFTConfig(TrainingOptions, TrainingConfig):
     @property
     def context(self) -> int:
         return self.data.seq_len
+
+    @property
+    def samplings(self) -> list[SamplingConfig]:
+        return [source.sampling for source in self.eval.source] if self.eval else []
 
     @property
     def training(self) -> TrainingOptions:

@@ -11,12 +11,13 @@ from ramet.launch.preflight import check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.tables import result_table
-from ramet.orchestrate.endpoint import EndpointSpeaker, read_key
+from ramet.orchestrate.endpoint import EndpointSpeaker
 from ramet.orchestrate.evaluate import eval_sources
 from ramet.orchestrate.scores import Summary, as_metrics
 from ramet.orchestrate.source import started
 from ramet.orchestrate.speakers import Speaker
 from ramet.orchestrate.sweep import STEP, Sweep
+from ramet.web.config import read_key
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def check(config: EvalConfig, offline: bool, thorough: bool) -> list[str]:
         check_sources(lambda logs: eval_sources(config, config.seed, logs))
     if not config.client.base_url:
         return check_models([config.model.name, *config.local_frozen_models], config.seq_len, offline)
-    read_key(config.client)
+    read_key(config.client.api_key_var)
     skipped = check_models(config.local_frozen_models, config.seq_len, offline)
     return [*skipped, f"that the endpoint answers, and serves {config.model.name}"]
 
@@ -57,7 +58,7 @@ async def _policy(config: EvalConfig, cast: Cast, stack: AsyncExitStack, monitor
     monitor.doing(f"loading {config.model.name}")
     model = await cast.frozen(config.model.name, config.renderer)
     monitor.use_vocabulary(model.renderer.decode)
-    return cast.speaker(model)
+    return await cast.policy(model.name, model.renderer, model.sampler)
 
 
 def _report(summaries: dict[str, Summary], seconds: float, monitor: Monitor) -> None:

@@ -3,8 +3,9 @@
 from pydantic import Field, PositiveFloat
 
 from ramet.launch.config import CommandConfig
-from ramet.orchestrate.config import ConcurrencyConfig, EndpointConfig
+from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.source_config import EvalSources
+from ramet.web.config import EndpointConfig
 
 
 class EvalConfig(EvalSources, CommandConfig):

@@ -1,6 +1,5 @@
 """Models on this process's device. The trainer and the sampler share one set of weights there, and take turns."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,11 +10,12 @@ from numpy.typing import NDArray
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.renderer import Renderer, build_renderer
-from ramet.launch.config import CommandConfig, TrainingConfig
+from ramet.launch.config import ModelUseConfig, TrainingConfig
 from ramet.model import export, files, load
 from ramet.model.adapter import base_folder
 from ramet.model.config import TrainerModelConfig
 from ramet.model.device import Device
+from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sample, StepResult
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
@@ -39,7 +39,7 @@ class LocalModel:
     def __init__(
         self,
         device: Device,
-        config: CommandConfig,
+        config: ModelUseConfig,
         name: str,
         renderer: RendererConfig,
         training: TrainerModelConfig | None = None,
@@ -48,10 +48,8 @@ class LocalModel:
         self.name, self.device, self._origin = name, device, origin or files.fetch(name)
         description = load.load_config(name, self._origin, config.context)
         self.renderer = load_renderer(name, self._origin, renderer, config.context)
-        objective = config.objective if isinstance(config, TrainingConfig) else "rl"
-        self.language_model = load.load_model(
-            name, self._origin, description, device.torch, training, config.seed, objective
-        )
+        seed, objective = (config.seed, config.objective) if isinstance(config, TrainingConfig) else (0, "rl")
+        self.language_model = load.load_model(name, self._origin, description, device.torch, training, seed, objective)
         if training is None:
             self.language_model.requires_grad_(False)
         setting = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
@@ -102,7 +100,7 @@ async def local_model(config: TrainingConfig, checkpoint: Path | None) -> AsyncI
     device = Device()
     try:
         model = await device.run(TrainedModel, device, config, checkpoint)
-        async with _serving(model):
+        async with alongside(model.sampler.serve()):
             yield model
     finally:
         device.close()
@@ -110,21 +108,9 @@ async def local_model(config: TrainingConfig, checkpoint: Path | None) -> AsyncI
 
 @asynccontextmanager
 async def frozen_model(
-    device: Device, config: CommandConfig, name: str, renderer: RendererConfig | None
+    device: Device, config: ModelUseConfig, name: str, renderer: RendererConfig | None
 ) -> AsyncIterator[LocalModel]:
     model = await device.run(LocalModel, device, config, name, renderer or RendererConfig())
     await model.sampler.resume()
-    async with _serving(model):
+    async with alongside(model.sampler.serve()):
         yield model
-
-
-@asynccontextmanager
-async def _serving(model: LocalModel) -> AsyncIterator[None]:
-    """If the sampler fails, so does the block."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            serving = group.create_task(model.sampler.serve())
-            yield
-            serving.cancel()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

@@ -1,14 +1,19 @@
 """Checks that come before a run directory is touched or a weight is read."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ramet.errors import UserError
+from ramet.launch.cluster.plan import plan_processes
 from ramet.launch.config import TrainingConfig
 from ramet.launch.stopping import run_to_completion
 from ramet.model import files
 from ramet.model.layout import plan_layout
 from ramet.orchestrate.source import Source, started
+from ramet.sample.config import KEY_VARIABLE
+from ramet.web.config import read_key
 
 
 def check_models(names: list[str], seq_len: int, offline: bool) -> list[str]:
@@ -29,9 +34,53 @@ def _check_model(name: str, seq_len: int, offline: bool) -> list[str]:
 
 def check_layout(config: TrainingConfig) -> list[str]:
     """Returns the checks that it skipped."""
-    ranks, folder = config.deployment.num_train_devices, files.folder_at_hand(config.model.name)
+    ranks, folder = config.deployment.ranks, files.folder_at_hand(config.model.name)
     plan_layout(ranks, config.training_model, files.read_config(folder) if folder else None)
     return ["that cp and ep divide the model's heads and experts"] if ranks > 1 and not folder else []
+
+
+def check_deployment(config: TrainingConfig) -> list[str]:
+    """Returns the checks that it skipped."""
+    deployment, inference = config.deployment, config.inference
+    if deployment.nodes > 1 and not config.slurm:
+        raise UserError(f"[deployment] has {deployment.nodes} nodes, which needs a [slurm] table.")
+    if inference.base_urls and deployment.num_infer_devices:
+        raise UserError("inference.base_urls names running engines, and [deployment] starts others. Give one of them.")
+    if config.has_engines and not config.samples:
+        raise UserError("Without [eval], SFT samples nothing, so its engines would be idle. Leave them out.")
+    if deployment.ranks > 1 and config.samples and not config.has_engines:
+        raise UserError(
+            f"A trainer on {deployment.ranks} devices cannot also sample. "
+            "Set deployment.num_infer_devices, or inference.base_urls."
+        )
+    busiest = plan_processes(deployment).devices_per_node
+    if deployment.gpus_per_node != "auto" and 0 < deployment.gpus_per_node < busiest:
+        raise UserError(
+            f"[deployment] needs {busiest} devices on a node, and gpus_per_node is {deployment.gpus_per_node}."
+        )
+    if inference.vllm is not None:
+        _check_vllm(config)
+    if inference.base_urls:
+        read_key(inference.api_key_var, KEY_VARIABLE)
+    return ["that the servers at inference.base_urls answer"] if inference.base_urls else []
+
+
+def _check_vllm(config: TrainingConfig) -> None:
+    devices, each = config.deployment.num_infer_devices, config.inference.devices_per_engine
+    if not devices or devices % each:
+        raise UserError(f"A vLLM engine takes {each} device(s), and deployment.num_infer_devices is {devices}.")
+    if config.weight_broadcast.collective:
+        raise UserError("Collective updates into vLLM are not supported yet. Set weight_broadcast.type = 'filesystem'.")
+    if (folder := files.local_folder(config.model.name)) and files.is_checkpoint(folder):
+        raise UserError(f"vLLM cannot load a checkpoint of ours. Make it a model first: ramet export {folder}")
+    if config.needs_kept_sets and any(one.temperature and not one.top_k for one in config.samplings):
+        raise UserError(
+            "Training with top_p or top_k needs the sets that were kept. vLLM then wants a top_k in every request, "
+            "so set one for every source that is not greedy, those of evaluation too."
+        )
+    program = config.inference.vllm_command[0]
+    if not config.slurm and not shutil.which(program):  # a job's pre_run_command may provide it
+        raise UserError(f"{program} is not found. Install vLLM in its own environment, and set inference.vllm_command.")
 
 
 def check_sources(build: Callable[[Path], list[Source]]) -> None:

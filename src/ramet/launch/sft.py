@@ -5,11 +5,10 @@ from pathlib import Path
 
 from ramet.data.config import DataConfig
 from ramet.data.examples import Examples, open_examples
-from ramet.errors import UserError
 from ramet.launch.cast import Cast
 from ramet.launch.config import SFTConfig
 from ramet.launch.loop import Measurement, TrainingLoop
-from ramet.launch.preflight import check_layout, check_models, check_sources
+from ramet.launch.preflight import check_deployment, check_layout, check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.checkpoints import latest_checkpoint
 from ramet.monitor.monitor import Monitor
@@ -23,9 +22,7 @@ FAKE_VOCABULARY = 256
 
 
 def check(config: SFTConfig, offline: bool, thorough: bool) -> list[str]:
-    if config.eval and config.deployment.num_train_devices > 1:
-        raise UserError("[eval] needs a sampler, which a trainer on several devices does not have yet. Use [val].")
-    skipped = []
+    skipped = check_deployment(config)
     if thorough:
         check_sources(lambda logs: eval_sources(config.eval, config.seed, logs))
         for data in [config.data, config.val.data] if config.val else [config.data]:
@@ -38,9 +35,7 @@ def check(config: SFTConfig, offline: bool, thorough: bool) -> list[str]:
 
 
 async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
-    # These bring in torch, which a dry run does without.
-    from ramet.launch.local_model import TrainedModel, local_model
-    from ramet.launch.sharded_model import ShardedModel, sharded_model
+    from ramet.launch.deploy import deploy  # brings in torch, which a dry run does without
 
     run = monitor.run
     checkpoint, state = latest_checkpoint(run.path)
@@ -50,12 +45,7 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
     held_out = eval_sources(config.eval, config.seed, run.log_stem)
     async with AsyncExitStack() as stack:
         await stop.unless_stopped(stack.enter_async_context(started(held_out)))
-        monitor.doing(f"loading {config.model.name}")
-        model: TrainedModel | ShardedModel
-        if config.deployment.num_train_devices > 1:
-            model = await stack.enter_async_context(sharded_model(config, checkpoint, run.log_stem))
-        else:
-            model = await stack.enter_async_context(local_model(config, checkpoint))
+        model, sampler = await deploy(config, checkpoint, stack, monitor, stop)
         monitor.use_vocabulary(model.renderer.decode)
         feed = Feed(config.data, examples, model.renderer)
         if config.data.type != "fake":
@@ -67,10 +57,10 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
         if config.val and val_examples:
             val_feed = Feed(config.val.data, val_examples, model.renderer)
             measurements.append(Validation(val_feed, config.val.interval, model, monitor))
-        if config.eval and isinstance(model, TrainedModel):
+        if config.eval and sampler:
             cast = Cast(config, stack, ConcurrencyConfig(), model.device)
-            player = await cast.player(dict.fromkeys(held_out, cast.speaker(model)))
-            measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, model.sampler.publish))
+            player = await cast.player(dict.fromkeys(held_out, await cast.policy(model.name, model.renderer, sampler)))
+            measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, sampler.publish))
 
         loop = TrainingLoop(config, objective, measurements, model.save, monitor, stop)
         await loop.restore(state)

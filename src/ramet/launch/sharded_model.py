@@ -1,9 +1,8 @@
-"""The `Trainer` of a run on several ranks. Each method is a function that runs on all of them."""
+"""The `Trainer` of a run on ranks apart from the launcher. Each method is a function that runs on all of them."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ramet.errors import UserError
+from ramet.errors import RunError
+from ramet.launch.cluster.rank import Rank
+from ramet.launch.cluster.ranks import Ranks
 from ramet.launch.config import TrainingConfig
-from ramet.launch.local_model import load_renderer, trained_origin
-from ramet.launch.rank import Rank
-from ramet.launch.ranks import Ranks
+from ramet.launch.local_model import load_renderer
 from ramet.model import export, files, load
 from ramet.model.layout import plan_layout
 from ramet.model.load_sharded import load_sharded
@@ -23,6 +22,8 @@ from ramet.model.mesh import mesh_for
 from ramet.records import Sample, StepResult
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
+from ramet.weights.link import Meeting
+from ramet.weights.send import Sender
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +31,29 @@ T = TypeVar("T")
 
 
 class ShardedModel:
+    device = None
+    """It has none in this process."""
+
     def __init__(self, ranks: Ranks, config: TrainingConfig, origin: Path) -> None:
-        self._ranks, self._export_dtype, self._origin = ranks, config.export.dtype, origin
+        self.name, self._ranks, self._config, self._origin = config.model.name, ranks, config, origin
         self._total_steps: int | None = None
         self.renderer = load_renderer(config.model.name, origin, config.renderer, config.context)
+        self.routed_blocks: tuple[int, ...] = ()
+        """With router replay, the blocks that have experts."""
+        self.updates = 0
+        self.between_steps = asyncio.Lock()
+        """While it is held, the weights and `updates` do not change."""
+
+    async def start(self, checkpoint: Path | None) -> None:
+        self.routed_blocks = await self._call(_start, self._config, self._origin, checkpoint)
 
     def plan(self, total_steps: int | None) -> None:
         self._total_steps = total_steps
 
     async def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
-        result = await self._call(_step, step, self._total_steps, samples)
+        async with self.between_steps:
+            result = await self._call(_step, step, self._total_steps, samples)
+            self.updates += result.updated
         if result.metrics["optim/skipped"]:
             logger.warning("Step %d is skipped: its gradient is not finite.", step)
         return result
@@ -52,40 +66,40 @@ class ShardedModel:
 
     async def export(self, folder: Path) -> None:
         tokenizer, stop_ids = self.renderer.tokenizer, self.renderer.stop_ids
-        await self._call(_export, tokenizer, self._origin, folder, self._export_dtype, stop_ids)
+        await self._call(_export, tokenizer, self._origin, folder, self._config.export.dtype, stop_ids)
+
+    async def write_weights(self, folder: Path) -> None:
+        if failure := await self._call(_send, Sender.write, folder):
+            raise RunError(f"The weights for the engines could not be written to {folder}: {failure}")
+
+    async def meeting_place(self, engine_host: str) -> tuple[str, int]:
+        return await self._call(_send, Sender.meeting_place, engine_host)
+
+    async def broadcast(self, meeting: Meeting) -> None:
+        await self._call(_send, Sender.broadcast, meeting)
 
     async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         return (await asyncio.to_thread(self._ranks.call, function, *arguments))[0]
-
-
-@asynccontextmanager
-async def sharded_model(config: TrainingConfig, checkpoint: Path | None, log_stem: Path) -> AsyncIterator[ShardedModel]:
-    count = config.deployment.num_train_devices
-    if 0 < torch.cuda.device_count() < count:
-        raise UserError(f"deployment.num_train_devices is {count}, and this machine has {torch.cuda.device_count()}.")
-    origin = trained_origin(config, checkpoint)  # downloaded once, before the ranks start
-    ranks = await asyncio.to_thread(Ranks, count, log_stem)
-    try:
-        model = ShardedModel(ranks, config, origin)
-        await asyncio.to_thread(ranks.call, _start, config, origin, checkpoint)
-        yield model
-    finally:
-        ranks.close()
 
 
 def sharded_trainer(device: torch.device, config: TrainingConfig, origin: Path) -> ForestTrainer:
     """On every rank, together."""
     name, options = config.model.name, config.training_model
     description = load.load_config(name, origin, config.context)
-    mesh = mesh_for(device, plan_layout(config.deployment.num_train_devices, options, files.read_config(origin)))
-    model = load_sharded(name, origin, description, mesh, options, config.objective, config.seed)
+    if (ranks := config.deployment.ranks) == 1:
+        model = load.load_model(name, origin, description, device, options, config.seed, config.objective)
+    else:
+        mesh = mesh_for(device, plan_layout(ranks, options, files.read_config(origin)))
+        model = load_sharded(name, origin, description, mesh, options, config.objective, config.seed)
     return ForestTrainer(model, config.training, config.objective, options.optim_cpu_offload)
 
 
-def _start(rank: Rank, config: TrainingConfig, origin: Path, checkpoint: Path | None) -> None:
+def _start(rank: Rank, config: TrainingConfig, origin: Path, checkpoint: Path | None) -> tuple[int, ...]:
     trainer = rank.held["trainer"] = sharded_trainer(rank.device, config, origin)
     if checkpoint:
         trainer.load(checkpoint)
+    rank.held["sender"], routing = Sender(trainer.model), trainer.model.routing
+    return tuple(routing.block_numbers) if routing.recorded else ()
 
 
 def _step(rank: Rank, step: int, total_steps: int | None, samples: Sequence[Sample]) -> StepResult:
@@ -106,3 +120,7 @@ def _save(rank: Rank, folder: Path, tokenizer: Any, origin: Path, stop_ids: froz
 
 def _export(rank: Rank, *arguments: Any) -> None:
     export.export(rank.held["trainer"].model, *arguments)
+
+
+def _send(rank: Rank, method: Callable[..., Any], argument: Any) -> Any:
+    return method(rank.held["sender"], argument)

@@ -18,8 +18,8 @@ class Stopped(Exception):
 class Stop:
     """The first signal interrupts the next wait that may be interrupted. The second ends the process at once."""
 
-    def __init__(self) -> None:
-        self.requested = False
+    def __init__(self, doing: str = "Saving and stopping.") -> None:
+        self.requested, self._doing = False, doing
         self._waiting: asyncio.Task[Any] | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -49,7 +49,7 @@ class Stop:
         if self.requested:
             os._exit(128 + number)
         self.requested = True
-        os.write(2, b"\nSaving and stopping. A second signal stops at once.\n")
+        os.write(2, f"\n{self._doing} A second signal stops at once.\n".encode())
         if task := self._waiting:
             task.get_loop().call_soon_threadsafe(task.cancel)
 

@@ -22,7 +22,7 @@ class Device:
         self.torch = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, "device")
         if self.torch.type == "cpu":
-            _keep_freed_memory()
+            keep_freed_memory()
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *args, **kwargs))
@@ -31,7 +31,7 @@ class Device:
         self._thread.shutdown(cancel_futures=True)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc gives large blocks back to the kernel, and faults every page of the next activation in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -51,9 +51,7 @@ def export(
         return
     with whole_folder(folder) as draft:
         _write_config(model, tokenizer, draft, dtype, stop_ids)
-        # A file is put together in memory, where it should take no more than a rank's own part of the model.
-        own_bytes = sum(local(weight).nbytes for weight in model.parameters())
-        _write_shards(tensors(), draft, min(SHARD_BYTES, own_bytes) if model.shards else SHARD_BYTES)
+        write_shards(model, tensors(), draft)
         if model.adapter:
             write_adapter(model.adapter, factors, draft / "adapter", "float32")
 
@@ -88,11 +86,15 @@ def describe(
 
 
 def original_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
+    return (item for layer in original_layers(model) for item in layer.items())
+
+
+def original_layers(model: LanguageModel) -> Iterator[dict[str, Tensor]]:
     """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
     named = ((key.removeprefix("model."), tensor) for key, tensor in load.whole_weights(model).items())
     for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
         whole = {name: gathered(tensor) for name, tensor in layer}
-        yield from revert_weight_conversion(model.stock, lora.merged(model.stock, whole)).items()
+        yield revert_weight_conversion(model.stock, lora.merged(model.stock, whole))
 
 
 def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:
@@ -121,7 +123,10 @@ def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str
     tokenizer.save_pretrained(folder)
 
 
-def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
+def write_shards(model: LanguageModel, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    # A file is put together in memory, where it should take no more than a rank's own part of the model.
+    own_bytes = sum(local(weight).nbytes for weight in model.parameters())
+    shard_bytes = min(SHARD_BYTES, own_bytes) if model.shards else SHARD_BYTES
     weight_map: dict[str, str] = {}
     total = 0
     for number, shard in enumerate(_shards(tensors, shard_bytes), 1):

@@ -30,7 +30,7 @@ class RankLayout:
 
 def plan_layout(ranks: int, options: TrainerModelConfig, model: Mapping[str, Any] | None) -> RankLayout:
     """`model` is the content of its config.json. Without it, only what needs no model is checked."""
-    devices = f"deployment.num_train_devices ({ranks})"
+    devices = f"the trainer's devices ({ranks})"
     _must_divide("dp_replicate", options.dp_replicate, devices, ranks)
     group = ranks // options.dp_replicate
     shard_group = f"the shard group ({group}), which is {devices} over dp_replicate ({options.dp_replicate})"
@@ -42,7 +42,7 @@ def plan_layout(ranks: int, options: TrainerModelConfig, model: Mapping[str, Any
     text = model.get("text_config") or model
     heads = text.get("num_attention_heads", 1)
     _must_divide("cp", options.cp, f"the model's attention heads ({heads})", heads)
-    experts = next((text[key] for key in EXPERT_COUNT_KEYS if text.get(key)), None)
+    experts = count_experts(model)
     ep = options.ep
     if ep == "auto":
         ep = max(n for n in range(1, MAX_AUTO_EP + 1) if group % n == 0 and (experts or 1) % n == 0)
@@ -51,6 +51,11 @@ def plan_layout(ranks: int, options: TrainerModelConfig, model: Mapping[str, Any
     elif ep > 1:
         raise UserError(f"ep is {ep}, and the model has no experts. Leave it at 'auto'.")
     return RankLayout(ranks, options.dp_replicate, options.cp, ep)
+
+
+def count_experts(model: Mapping[str, Any]) -> int:
+    text = model.get("text_config") or model
+    return next((text[key] for key in EXPERT_COUNT_KEYS if text.get(key)), 0)
 
 
 def _must_divide(key: str, degree: int, what: str, total: int) -> None:

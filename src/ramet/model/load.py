@@ -69,9 +69,7 @@ def prepare_for_training(
     routing = model.routing
     if not routing.layers and any(getattr(model.stock.config, key, None) for key in EXPERT_COUNT_KEYS):
         logger.warning("The experts of %s are of a kind that ramet does not see, so no MoE option acts on them.", name)
-    routing.fp32 = objective == "rl" if options.moe_router_dtype == "auto" else options.moe_router_dtype == "float32"
-    routing.balanced = options.force_balanced_routing
-    routing.recorded = options.router_replay and objective == "rl" and bool(routing.layers)
+    routing.configure(options, objective)
     if objective == "rl" if options.freeze_moe_router == "auto" else options.freeze_moe_router:
         for layer in routing.layers:
             layer.router.requires_grad_(False)

@@ -18,7 +18,7 @@ from ramet.model.config import LoraConfig, target_pattern
 from ramet.model.moe import moe_layers
 from ramet.model.packed import PackedLinear
 
-_ROUTER = target_pattern("gate|router|shared_expert_gate")
+ROUTER = target_pattern("gate|router|shared_expert_gate")
 
 
 class LoraLinear(PackedLinear):
@@ -35,19 +35,37 @@ class LoraLinear(PackedLinear):
         return output.view(*input.shape[:-1], self.out_features)
 
 
+_LINEAR = nn.Linear, PackedLinear, LoraLinear
+
+
 def attach(stock: Any, config: LoraConfig, seed: int) -> None:
     """Freeze the model, and give each target an adapter that starts as no change."""
-    targets = _target_weights(stock, config.target_modules)
+    shapes = factor_shapes(stock, config)
     stock.requires_grad_(False)
-    for name in targets:
-        weight, owner = stock.get_parameter(name), _owner(stock, name)
-        *stack, outputs, inputs = (weight.mT if getattr(owner, "is_transposed", False) else weight).shape
+    for factor, shape in shapes.items():
+        owner = _owner(stock, factor)
         owner.scale = config.alpha / config.rank
-        if type(owner) is nn.Linear:
+        if isinstance(owner, nn.Linear):
             owner.__class__ = LoraLinear
-        for factor, shape in zip(factor_names(name), [(config.rank, inputs), (outputs, config.rank)], strict=True):
-            value = initial(factor, torch.Size([*stack, *shape]), seed).to(weight)
-            owner.register_parameter(factor.rpartition(".")[2], nn.Parameter(value))
+        value = initial(factor, shape, seed).to(next(owner.parameters()))
+        owner.register_parameter(factor.rpartition(".")[2], nn.Parameter(value))
+
+
+def detach(stock: Any) -> None:
+    """Take the adapter away, if there is one."""
+    for factor in [name for name, _ in stock.named_parameters() if is_adapter_weight(name)]:
+        delattr(owner := _owner(stock, factor), factor.rpartition(".")[2])
+        if isinstance(owner, LoraLinear):
+            owner.packed, owner.__class__ = None, nn.Linear  # type: ignore[assignment]
+
+
+def factor_shapes(stock: Any, config: LoraConfig) -> dict[str, torch.Size]:
+    shapes: dict[str, torch.Size] = {}
+    for name in _target_weights(stock, config.target_modules):
+        weight, (a, b) = stock.get_parameter(name), factor_names(name)
+        *stack, outputs, inputs = (weight.mT if getattr(_owner(stock, name), "is_transposed", False) else weight).shape
+        shapes |= {a: torch.Size([*stack, config.rank, inputs]), b: torch.Size([*stack, outputs, config.rank])}
+    return shapes
 
 
 def merged(stock: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -71,11 +89,7 @@ def merge(stock: Any) -> None:
     weights = dict(stock.named_parameters())
     for name in [name for name in weights if factor_names(name)[0] in weights]:
         weights[name].copy_(merged(stock, {key: weights[key] for key in (name, *factor_names(name))})[name])
-        owner = _owner(stock, name)
-        for factor in factor_names(name):
-            delattr(owner, factor.rpartition(".")[2])
-        if isinstance(owner, LoraLinear):
-            owner.__class__ = nn.Linear  # type: ignore[assignment]
+    detach(stock)
     stock.requires_grad_(True)
 
 
@@ -104,8 +118,8 @@ def _owner(stock: Any, weight: str) -> Any:
 def _target_weights(stock: Any, wanted: list[str] | None) -> list[str]:
     layers: dict[str, str] = {}  # what a target is matched against -> the weight's name
     for prefix, block in blocks(stock).items():
-        plain = (name for name, module in block.named_modules(prefix=prefix) if type(module) is nn.Linear)
-        layers |= {name: f"{name}.weight" for name in plain if not _ROUTER.search(name)}
+        plain = (name for name, module in block.named_modules(prefix=prefix) if type(module) in _LINEAR)
+        layers |= {name: f"{name}.weight" for name in plain if not ROUTER.search(name)}
     for layer in moe_layers(stock):
         layers |= {name: name for name, weight in layer.experts.named_parameters(layer.name) if weight.ndim == 3}
     if not layers:

@@ -1,5 +1,6 @@
 """A model's mixture-of-experts layers: finding them, and reading or forcing the experts that their routers choose."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ramet.errors import UserError
+from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.experts import IMPLEMENTATION
 
 FREE = -1
@@ -48,6 +50,16 @@ class Routing:
         for number, layer in enumerate(self.layers):
             layer.experts.config._experts_implementation, layer.experts.ep_group = IMPLEMENTATION, None
             layer.router.forward = partial(self._route, number, layer.router.forward)
+
+    def configure(self, options: TrainerModelConfig, objective: Objective) -> None:
+        self.fp32 = objective == "rl" if options.moe_router_dtype == "auto" else options.moe_router_dtype == "float32"
+        self.balanced = options.force_balanced_routing
+        self.recorded = options.router_replay and objective == "rl" and bool(self.layers)
+
+    @property
+    def block_numbers(self) -> list[int]:
+        """Of the blocks that have experts."""
+        return [int(re.findall(r"\.(\d+)\.", layer.name)[0]) for layer in self.layers]
 
     @property
     def experts(self) -> int:

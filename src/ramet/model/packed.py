@@ -35,6 +35,12 @@ def pack(model: LanguageModel) -> None:
             module.packed = weight
 
 
+def drop_copies(model: LanguageModel) -> None:
+    for module in model.modules():
+        if isinstance(module, PackedLinear):
+            module.packed = None
+
+
 def drop_trained_copies(model: LanguageModel) -> None:
     """Before an update: those copies are about to be out of date, and the trainer can use their memory."""
     for module in model.modules():

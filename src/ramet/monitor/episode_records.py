@@ -29,6 +29,7 @@ def episode_record(step: int, group: Group, episode: Episode, token_text: Callab
             "finish_reason": turn.completion.finish_reason,
             "train": turn.train,
             "versions": turn.completion.versions,
+            "engine": turn.completion.engine,
             "prompt_tokens": turn.prompt_tokens,
             "completion_tokens": turn.completion_tokens,
             "tool_errors": turn.reply.tool_errors,

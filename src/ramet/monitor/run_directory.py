@@ -63,10 +63,11 @@ def reserve(parent: Path, stem: str) -> Path:
 
 
 class RunDirectory:
-    def __init__(self, path: Path, kind: str) -> None:
+    def __init__(self, path: Path, kind: str, slurm_job: str | None = None, queued: bool = False) -> None:
+        """A run that is only `queued` makes no attempt yet."""
         self.path = path
         earlier = read_run(path) or {}
-        attempt = earlier.get("attempt", 0) + 1
+        attempt = earlier.get("attempt", 0) + (not queued)
         self.log_stem = path / "logs" / f"attempt-{attempt}"
         self._run = {
             "format": FORMAT,
@@ -77,6 +78,7 @@ class RunDirectory:
             "versions": {name: version(name) for name in ("ramet", "torch", "transformers")}
             | {"python": platform.python_version()},
             "command": sys.argv,
+            "slurm_job": slurm_job,
         }
         self.set_status("running")
         self.log_stem.parent.mkdir(exist_ok=True)

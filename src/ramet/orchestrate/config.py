@@ -2,20 +2,10 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ramet.algorithms.config import AlgorithmConfig, GRPOConfig, OPDConfig, SFTDistillationConfig
+from ramet.algorithms.config import AlgorithmConfig, GRPOConfig, OPDConfig, SFTDistillationConfig, TeacherConfig
 from ramet.options import Location, Options
-from ramet.orchestrate.source_config import OnlineEvalConfig, SamplingConfig, TrainSources
-
-
-class EndpointConfig(Options):
-    base_url: str | None = Field(None, pattern=r"^https?://")
-    """An OpenAI-compatible endpoint, such as http://localhost:8000/v1. Unset, the model is loaded here."""
-    api_key_var: str = "OPENAI_API_KEY"
-    """The environment variable that holds the endpoint's key."""
-    timeout: PositiveFloat = 4 * 3600
-    """Seconds that a request may take."""
-    max_retries: NonNegativeInt = 5
-    """Of a request that gets a 429, a 5xx, or a broken answer."""
+from ramet.orchestrate.source_config import OnlineEvalConfig, SamplingConfig, TrainSourceConfig, TrainSources
+from ramet.web.config import EndpointConfig
 
 
 class FrozenModelConfig(EndpointConfig):
@@ -28,7 +18,17 @@ class FrozenModelConfig(EndpointConfig):
 
 class ConcurrencyConfig(Options):
     max_inflight: PositiveInt = 1024
-    """The most episodes at a time, over all sources."""
+    """The most episodes at a time, over all sources. Below this, the cap follows the KV cache's usage."""
+    min_inflight: PositiveInt = 1
+    """The cap is never cut below this."""
+    initial_inflight: PositiveInt | None = None
+    """The cap at the start. Unset, it is `max_inflight`."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if not self.min_inflight <= (self.initial_inflight or self.max_inflight) <= self.max_inflight:
+            raise ValueError("min_inflight, initial_inflight and max_inflight must not decrease, in that order.")
+        return self
 
 
 class OrchestratorConfig(Options):
@@ -51,9 +51,18 @@ class OrchestratorConfig(Options):
         return {source.name: source.algo or self.algo for source in self.train.source}
 
     @property
-    def teachers(self) -> list[str]:
+    def sampled_by_the_policy(self) -> list[TrainSourceConfig]:
+        return [own for own in self.train.source if not isinstance(self.algorithms[own.name], SFTDistillationConfig)]
+
+    @property
+    def local_teachers(self) -> list[str]:
+        return [name for name, teacher in self.teachers.items() if not teacher.base_url]
+
+    @property
+    def teachers(self) -> dict[str, TeacherConfig]:
+        """By name."""
         taught = (algo for algo in self.algorithms.values() if isinstance(algo, OPDConfig | SFTDistillationConfig))
-        return sorted({algo.teacher.name for algo in taught})
+        return {algo.teacher.name: algo.teacher for algo in taught}
 
     @model_validator(mode="after")
     def _groups_fill_a_batch(self) -> Self:
@@ -63,4 +72,19 @@ class OrchestratorConfig(Options):
                 raise ValueError(f"{algo.type} compares the episodes of a group, so group_size must be at least 2.")
             if self.batch_size % size:
                 raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({size}).")
+        return self
+
+    @model_validator(mode="after")
+    def _teachers_can_teach(self) -> Self:
+        for source in self.train.source:
+            if not isinstance(algo := self.algorithms[source.name], OPDConfig | SFTDistillationConfig):
+                continue
+            if algo.teacher != self.teachers[algo.teacher.name]:
+                raise ValueError(f"Two sources give the teacher {algo.teacher.name} different settings.")
+            plain = source.sampling.temperature == 1 and not source.sampling.truncates
+            if isinstance(algo, OPDConfig) and algo.teacher.base_url and not plain:
+                raise ValueError(
+                    "A teacher at a base_url scores at temperature 1 over the whole vocabulary, "
+                    f"so source {source.name!r} must sample that way, without top_p or top_k."
+                )
         return self

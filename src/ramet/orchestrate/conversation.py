@@ -21,8 +21,8 @@ def keyed_seed(*key: object) -> int:
 class Conversation:
     """One attempt at an episode."""
 
-    def __init__(self, episode: Episode, policy: Voice, frozen: Mapping[str, Voice]) -> None:
-        self._episode, self._policy, self._frozen = episode, policy, frozen
+    def __init__(self, episode: Episode, policy: Voice, frozen: Mapping[str, Voice], trained: bool = True) -> None:
+        self._episode, self._policy, self._frozen, self._trained = episode, policy, frozen, trained
         self._calls: Counter[str] = Counter()
         self._turns = episode.turns = []
 
@@ -33,7 +33,10 @@ class Conversation:
         seed, first = keyed_seed(self._episode.seed, call.seat, self._calls[call.seat]), not self._calls
         self._calls[call.seat] += 1
         earlier = [turn for turn in self._turns if turn.model == call.model]
-        turn = await speaker.answer(call, Occasion(self._episode.id, seed, sampling, earlier, first))
+        episode, trained = self._episode, self._trained and call.model is None
+        turn = await speaker.answer(
+            call, Occasion(episode.id, seed, sampling, earlier, first, episode.group_id, trained)
+        )
         turn.seat, turn.model, turn.train = call.seat, call.model, turn.train and call.model is None
         self._turns.append(turn)
         return turn.reply

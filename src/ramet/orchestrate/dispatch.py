@@ -10,15 +10,19 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 
+from ramet.orchestrate.config import ConcurrencyConfig
+from ramet.orchestrate.inflight_cap import InflightCap
 from ramet.orchestrate.source import Source
-from ramet.records import Completion, Request, Sampler
+from ramet.records import Completion, Request, Sampler, TokenSource
 
-_Held = tuple[str, Request, asyncio.Future[Completion], Sampler]
+LOAD_SECONDS = 2.0
+
+_Held = tuple[str, Request, asyncio.Future[Completion], TokenSource]
 
 
 class Dispatcher:
-    def __init__(self, max_inflight: int, lockstep: bool) -> None:
-        self._max_inflight, self._lockstep = max_inflight, lockstep
+    def __init__(self, config: ConcurrencyConfig, lockstep: bool) -> None:
+        self.cap, self._lockstep = InflightCap(config), lockstep
         self._queues: dict[Source, deque[tuple[int, asyncio.Future[None]]]] = defaultdict(deque)
         self._tickets = count()
         self._live: Counter[Source] = Counter()
@@ -39,6 +43,7 @@ class Dispatcher:
         finally:
             if not granted.cancelled():
                 self._live[source] -= 1
+                self.cap.note_finished()
             self._pump_soon()
 
     @contextmanager
@@ -51,13 +56,19 @@ class Dispatcher:
         finally:
             self._parked -= 1
 
-    async def sample(self, episode_id: str, sampler: Sampler, request: Request) -> Completion:
+    async def sample(self, episode_id: str, sampler: TokenSource, request: Request) -> Completion:
         if not self._lockstep:
             return await sampler.sample(request)
         completion = asyncio.get_running_loop().create_future()
         self._held.append((episode_id, request, completion, sampler))
         self._pump_soon()
         return await completion
+
+    async def follow(self, sampler: Sampler) -> None:
+        """Keep the cap in step with the sampler's load, until cancelled."""
+        while not self._lockstep:  # where the clock must not shape a batch
+            await asyncio.sleep(LOAD_SECONDS)
+            self.cap.observe(await sampler.load(), self._live.total())
 
     def _pump_soon(self) -> None:
         if not self._pump_due:
@@ -76,11 +87,11 @@ class Dispatcher:
 
     def _grant_slots(self) -> bool:
         before = self._live.total()
-        while self._live.total() < self._max_inflight:
+        while self._live.total() < self.cap.episodes:
             ready = [
                 source
                 for source, queue in self._queues.items()
-                if queue and self._live[source] < (source.config.env.max_inflight or self._max_inflight)
+                if queue and self._live[source] < (source.config.env.max_inflight or self.cap.episodes)
             ]
             if not ready:
                 break

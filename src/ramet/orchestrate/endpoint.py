@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 import random
 import re
 import time
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from ramet.env.wire import Chat
 from ramet.errors import UserError
-from ramet.orchestrate.config import EndpointConfig
 from ramet.orchestrate.speakers import Occasion, PromptTooLong
 from ramet.records import Completion, FinishReason, Message, Reply, Request, Turn
+from ramet.web.config import EndpointConfig, read_key
 
 if TYPE_CHECKING:
     import httpx
@@ -23,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
 MAX_RETRY_AFTER_SECONDS = 3600.0
-CONNECT_SECONDS = 30.0
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (model|context) length|max_model_len|(prompt|input) is too long", re.I
 )
@@ -59,38 +57,26 @@ class BrokenAnswer(PassingError):
     pass
 
 
-def read_key(config: EndpointConfig) -> str:
-    """Empty where the default variable is unset, as an endpoint of one's own often takes no key."""
-    variable = config.api_key_var
-    key = os.environ.get(variable, "").strip()
-    if not key and variable != EndpointConfig().api_key_var:
-        # The name stays out of the message, in case it is the key itself.
-        raise UserError("The environment variable that api_key_var names is not set. It must hold the endpoint's key.")
-    if not re.fullmatch(r"[!-~]*", key):
-        raise UserError(f"The key in {variable} has a space or another character that a header cannot hold.")
-    return key
-
-
 class EndpointSpeaker:
     def __init__(self, name: str, config: EndpointConfig) -> None:
         import httpx
 
-        self.name, self._config, self._key = name, config, read_key(config)
+        from ramet.web.connections import Connections
+
+        self.name, self._config, self._connections = name, config, Connections(read_key(config.api_key_var))
         try:
             base = httpx.URL(config.base_url or "")
         except httpx.InvalidURL as error:
             raise UserError(f"The base_url of {name} is not a URL: {error}") from None
         self._url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
-        self._place = f"{name} at {self._url.copy_with(userinfo=b'', query=None)}"
-        self._tls = httpx.create_ssl_context()
-        # A client per connection, since httpx walks all of a pool's connections at every request, many times over.
-        self._clients: list[httpx.AsyncClient] = []
-        self._idle: list[httpx.AsyncClient] = []
+        self._place = f"{name} at {self._url.copy_with(query=None)}"
         self._causes_shown: set[type] = set()
 
     async def aclose(self) -> None:
-        for client in self._clients:
-            await client.aclose()
+        await self._connections.aclose()
+
+    def release(self, episode_id: str) -> None:
+        pass
 
     async def answer(self, call: Chat, occasion: Occasion) -> Turn:
         sampling = occasion.sampling
@@ -133,33 +119,23 @@ class EndpointSpeaker:
         try:
             return _read_answer(response.json())
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise BrokenAnswer(f"{self._place} gave no whole reply: {self._quote(response.text)}") from None
+            raise BrokenAnswer(f"{self._place} gave no whole reply: {self._connections.quote(response.text)}") from None
 
     async def _post(self, body: str) -> "httpx.Response":
         import httpx
 
-        if not self._idle:
-            headers = {"Content-Type": "application/json"} | (
-                {"Authorization": f"Bearer {self._key}"} if self._key else {}
-            )
-            timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
-            self._clients.append(httpx.AsyncClient(headers=headers, timeout=timeout, verify=self._tls))
-            self._idle.append(self._clients[-1])
-        client = self._idle.pop()
         try:
             async with asyncio.timeout(self._config.timeout):
-                return await client.post(self._url, content=body)
+                return await self._connections.request("POST", self._url, body)
         except TimeoutError:
             raise ConnectionFailed(f"{self._place} did not answer in {self._config.timeout:g} s.") from None
         except (httpx.RequestError, OSError) as error:
-            why = self._quote(f"{type(error).__name__}: {error}")
+            why = self._connections.quote(f"{type(error).__name__}: {error}")
             raise ConnectionFailed(f"The connection to {self._place} failed. {why}") from None
-        finally:
-            self._idle.append(client)
 
     def _refusal(self, response: "httpx.Response") -> UserError:
         status = response.status_code
-        message = f"{self._place} answered {status}: {self._quote(response.text)}"
+        message = f"{self._place} answered {status}: {self._connections.quote(response.text)}"
         if status in (408, 429) or status >= 500:
             error = RateLimited(message) if status == 429 else ServerError(message)
             error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
@@ -168,10 +144,6 @@ class EndpointSpeaker:
             return PromptTooLong(message)
         hint = f"\nThe key is read from the variable {self._config.api_key_var}." if status in (401, 403) else ""
         return RequestRefused(message + hint)
-
-    def _quote(self, text: str) -> str:
-        """Some servers repeat the key in their errors."""
-        return (text.replace(self._key, "[key]") if self._key else text)[:1000]
 
 
 def _read_answer(answer: Any) -> tuple[Reply, tuple[int, int]]:

@@ -24,6 +24,7 @@ from ramet.records import Group, Metrics, Sampler, Trainer
 logger = logging.getLogger(__name__)
 
 EXPLAIN_NO_SIGNAL_AT = 3
+HIGH_MISMATCH_KL = 0.1
 
 
 class Orchestrator:
@@ -45,7 +46,7 @@ class Orchestrator:
         self._backlog = Backlog(config.batch_size, config.max_off_policy_steps)
         self._batch: list[Entry] = []
         self._waited = self._sampler_idle = 0.0
-        self._steps_without_signal = 0
+        self._steps_without_signal = self._steps_with_mismatch = 0
         self._algorithm_states: dict[str, Any] = {}  # as of the last step that was completed
         self.version = 0
         """How many updates the weights have had."""
@@ -78,8 +79,9 @@ class Orchestrator:
         metrics = train_metrics(groups, self.version) | self._mixture.skipped()
         result = await self._trainer.step(step, samples)
         if result.updated:
-            self.version += 1
+            self.version, stepped = self.version + 1, time.monotonic()
             await self._sampler.publish(self.version)
+            metrics["time/publish"] = time.monotonic() - stepped
         self._backlog.remove(self._batch)
         self._algorithm_states = deepcopy({name: algorithm.state for name, algorithm in self._algorithms.items()})
         for entry in self._batch:
@@ -88,6 +90,7 @@ class Orchestrator:
         idle = self._sampler_idle + self._sampler.idle_seconds - idle_before
         self._backlog.pace(self._waited + trained, self._waited, idle)
         self._warn_without_signal(step, groups, result.metrics["tokens/trained"] > 0)
+        self._warn_of_mismatch(result.metrics.get("mismatch_kl/mean", 0.0))
         return metrics | result.metrics | {"time/wait": self._waited, "time/train": trained}, groups
 
     def state(self) -> dict[str, Any]:
@@ -130,3 +133,13 @@ class Orchestrator:
             logger.warning("%d steps in a row have had no signal: %s.", streak, why_no_signal(groups))
         elif streak:
             logger.warning("Step %d had no signal, and updated nothing.", step)
+
+    def _warn_of_mismatch(self, mismatch: float) -> None:
+        streak = self._steps_with_mismatch = self._steps_with_mismatch + 1 if mismatch > HIGH_MISMATCH_KL else 0
+        if streak % 25 == 3:
+            logger.warning(
+                "mismatch_kl has been above %g for %d steps. The sampler may not have the trainer's weights, "
+                "or they move too far within max_off_policy_steps.",
+                HIGH_MISMATCH_KL,
+                streak,
+            )

@@ -65,27 +65,30 @@ class Player:
 
     async def _play(self, source: Source, draw: Draw, group_id: str, siblings: Sequence[int] | None) -> Group:
         episodes = await together(
-            self._episode(source, draw, f"{group_id}-{sibling}", sibling)
-            for sibling in siblings or range(source.group_size)
+            self._episode(source, draw, group_id, sibling) for sibling in siblings or range(source.group_size)
         )
         group = Group(group_id, source.kind, source.name, draw.task, draw.id, draw.hash, draw.epoch, episodes)
         if source.pool.scores_groups and group.successful:
             await self._score(source, group)
         return group
 
-    async def _episode(self, source: Source, draw: Draw, episode_id: str, sibling: int) -> Episode:
+    async def _episode(self, source: Source, draw: Draw, group_id: str, sibling: int) -> Episode:
         seed = keyed_seed(source.seed, source.name, draw.index, draw.epoch, sibling)
-        episode = Episode(episode_id, seed, model=self._speakers[source].name)
+        episode = Episode(f"{group_id}-{sibling}", seed, model=self._speakers[source].name, group_id=group_id)
         async with self._dispatcher.slot(source):
             started = time.monotonic()
             begin = partial(self._attempt, source, episode, draw.task)
-            _settle(episode, await source.pool.run(begin, queued=self._dispatcher.parked))
+            try:
+                _settle(episode, await source.pool.run(begin, queued=self._dispatcher.parked))
+            finally:
+                self._speakers[source].release(episode.id)
         episode.seconds = time.monotonic() - started
         return episode
 
     @contextmanager
     def _attempt(self, source: Source, episode: Episode, task: Task) -> Iterator[tuple[Job, Attempt]]:
-        attempt = Attempt(Conversation(episode, (self._speakers[source], source.config.sampling), self._frozen).chat)
+        policy = self._speakers[source], source.config.sampling
+        attempt = Attempt(Conversation(episode, policy, self._frozen, trained=source.kind == "train").chat)
         with self._gateway.admit(attempt) as secret:
             # The environment's seed has 32 bits, which every library takes.
             yield Rollout(task, episode.id, episode.seed % 2**32, self._gateway.base_url, secret), attempt

@@ -30,6 +30,10 @@ class SamplingConfig(Options):
     max_completion_tokens: PositiveInt | None = None
     """The longest reply. Unset, a reply may fill `seq_len`."""
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
+
 
 class TaskSet(Options):
     idx: list[NonNegativeInt | Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")]] = Field(default_factory=list)

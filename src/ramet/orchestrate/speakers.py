@@ -9,7 +9,7 @@ from ramet.env.attempt import PromptTooLong
 from ramet.env.wire import Chat
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.source_config import SamplingConfig
-from ramet.records import Completion, Reply, Request, Sampler, Turn
+from ramet.records import Completion, Request, TokenSource, Turn
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Occasion:
     """This model's finished turns in the episode."""
     first: bool
     """Whether it is the episode's first call."""
+    group_id: str = ""
+    trained: bool = True
+    """Whether a step may train on the reply."""
 
 
 class Speaker(Protocol):
@@ -31,13 +34,21 @@ class Speaker(Protocol):
     async def answer(self, call: Chat, occasion: Occasion) -> Turn:
         """A `UserError` goes to the rollout that made the call."""
 
+    def release(self, episode_id: str) -> None:
+        """The episode will make no more calls."""
+
 
 class TokenSpeaker:
     """Renders, samples and parses here, so the ids that were sampled are known."""
 
-    def __init__(self, name: str, renderer: Renderer, sampler: Sampler, dispatcher: Dispatcher, seq_len: int) -> None:
+    def __init__(
+        self, name: str, renderer: Renderer, sampler: TokenSource, dispatcher: Dispatcher, seq_len: int
+    ) -> None:
         self.name, self._renderer, self._sampler = name, renderer, sampler
         self._dispatcher, self._seq_len = dispatcher, seq_len
+
+    def release(self, episode_id: str) -> None:
+        self._sampler.release(episode_id)
 
     async def answer(self, call: Chat, occasion: Occasion) -> Turn:
         sampling = occasion.sampling
@@ -59,19 +70,15 @@ class TokenSpeaker:
             stop=call.stop,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
+            record_kept=occasion.trained,
+            episode_id=occasion.episode_id,
+            group_id=occasion.group_id,
         )
         completion = Completion()
         if room > 0:
             completion = await self._dispatcher.sample(occasion.episode_id, self._sampler, request)
         if completion.finish_reason == "length" and room < cap:
             completion.finish_reason = "context"
-        reply = self._reply(call, request, completion)
+        reply = self._renderer.reply(request, completion, call.tools or None)
         usage = len(request.prompt_ids), len(completion.token_ids)
         return Turn(call.messages, call.tools, request, completion, reply, call.train and room > 0, *usage)
-
-    def _reply(self, call: Chat, request: Request, completion: Completion) -> Reply:
-        ids = completion.token_ids
-        text = self._renderer.decode(ids[:-1] if ids and ids[-1] in request.stop_ids else ids)
-        text = text[: min((text.find(stop) for stop in request.stop if stop in text), default=None)]
-        message, tool_errors = self._renderer.parse(request.prompt_ids, ids, text, call.tools or None)
-        return Reply(text, message, completion.finish_reason, request.prompt_ids, ids, completion.logprobs, tool_errors)

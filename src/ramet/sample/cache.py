@@ -1,20 +1,23 @@
 """Which token's keys and values lie in which slot of the KV cache. Bookkeeping only: no tensors.
 
 The cache is a trie of single tokens, so any common prefix is shared, and siblings share their replies until they
-differ. Every policy version has its own root, which hides the entries of older weights from new requests.
+differ. Every policy version has its own root, which hides the entries of older weights from new requests. So has
+every salt.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-Edge = tuple[int, int]
+Root = tuple[int, str]
+"""(how many versions came before, a salt)"""
+Edge = tuple[int | Root, int]
 """(the parent's slot or a root, a token)"""
 
 
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = -1
+        self._versions = 0
         self._slots: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
         self._holders: dict[int, int] = {}
@@ -27,23 +30,23 @@ class PrefixCache:
     def available(self) -> int:
         return self.capacity - len(self._holders)
 
-    def hold_cached(self, path: list[int], tokens: Sequence[int]) -> None:
+    def hold_cached(self, path: list[int], tokens: Sequence[int], salt: str = "") -> None:
         """Extend `path`, the slots of a prefix of `tokens`, as far as the cache has them."""
         while len(path) < len(tokens):
-            slot = self._slots.get((path[-1] if path else self.root, tokens[len(path)]))
+            slot = self._slots.get((path[-1] if path else (self._versions, salt), tokens[len(path)]))
             if slot is None:
                 return
             self._evictable.pop(slot, None)
             self._holders[slot] = self._holders.get(slot, 0) + 1
             path.append(slot)
 
-    def hold_new(self, path: list[int], tokens: Sequence[int], count: int) -> None:
+    def hold_new(self, path: list[int], tokens: Sequence[int], count: int, salt: str = "") -> None:
         """Extend `path` by `count` slots, which the caller must fill in this step."""
         for _ in range(count):
             if not self._freed and len(self._edges) == self.capacity:
                 self._evict_oldest()
             slot = self._freed.pop() if self._freed else len(self._edges)
-            edge = path[-1] if path else self.root, tokens[len(path)]
+            edge = path[-1] if path else (self._versions, salt), tokens[len(path)]
             self._slots[edge], self._edges[slot], self._holders[slot] = slot, edge, 1
             path.append(slot)
 
@@ -56,7 +59,7 @@ class PrefixCache:
                 self._evictable[slot] = None
 
     def start_version(self) -> None:
-        self.root -= 1
+        self._versions += 1
         while self._evictable:
             self._evict_oldest()
 

@@ -2,19 +2,30 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from ramet.model import packed
 from ramet.model.device import Device
-from ramet.records import Completion, Request
+from ramet.records import Completion, Load, Request
 from ramet.sample.engine import Engine
 from ramet.sample.scheduler import Job
+
+T = TypeVar("T")
+Watcher = Callable[[Completion], None]
+"""Is shown an unfinished completion after each step. It must copy what it wants to keep."""
+
+
+class _Caller(NamedTuple):
+    future: asyncio.Future[Job]
+    watcher: Watcher | None
 
 
 class EmbeddedSampler:
     def __init__(self, engine: Engine, device: Device) -> None:
-        self._engine, self._device = engine, device
-        self._arrivals: list[tuple[Request, asyncio.Future[Completion]]] = []
-        self._futures: dict[Job, asyncio.Future[Completion]] = {}
+        self.engine, self._device = engine, device
+        self._arrivals: list[tuple[Request, _Caller]] = []
+        self._callers: dict[Job, _Caller] = {}
         self._stepping = asyncio.Lock()  # the engine is touched only between steps
         self._wake = asyncio.Event()
         self._paused = True
@@ -22,34 +33,54 @@ class EmbeddedSampler:
 
     @property
     def idle_seconds(self) -> float:
-        idle_now = not (self._paused or self._futures or self._arrivals)
+        idle_now = not (self._paused or self.open_requests)
         return self._idle_total + idle_now * (time.monotonic() - self._idle_since)
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._callers) + len(self._arrivals)
+
     async def sample(self, request: Request) -> Completion:
+        return (await self.run(request)).completion
+
+    async def run(self, request: Request, watcher: Watcher | None = None) -> Job:
+        """Returns the finished job. If this is cancelled, the job leaves the engine and frees its cache."""
         self._settle_idle_time()
         future = asyncio.get_running_loop().create_future()
-        self._arrivals.append((request, future))
+        self._arrivals.append((request, _Caller(future, watcher)))
         self._wake.set()
-        return await future
+        try:
+            return await future
+        finally:
+            self._wake.set()
+
+    def release(self, episode_id: str) -> None:
+        pass
+
+    async def load(self) -> Load:
+        scheduler = self.engine.scheduler
+        return Load(1 - scheduler.cache.available / scheduler.cache.capacity, scheduler.preemptions)
+
+    async def between_steps(self, work: Callable[[], T]) -> T:
+        async with self._stepping:
+            return await self._device.run(work)
 
     async def pause(self) -> None:
         """Give up the device and the weights, until the next `publish` or `resume`."""
         self._settle_idle_time()
         self._paused = True
         async with self._stepping:
-            packed.drop_trained_copies(self._engine.model)
+            packed.drop_trained_copies(self.engine.model)
 
     async def resume(self) -> None:
         """Go on after a pause in which the weights did not change."""
-        async with self._stepping:
-            await self._device.run(packed.pack, self._engine.model)
+        await self.between_steps(lambda: packed.pack(self.engine.model))
         self._settle_idle_time()
         self._paused = False
         self._wake.set()
 
     async def publish(self, version: int) -> None:
-        async with self._stepping:
-            await self._device.run(self._engine.publish, version)
+        await self.between_steps(lambda: self.engine.publish(version))
         await self.resume()
 
     async def serve(self) -> None:
@@ -58,23 +89,26 @@ class EmbeddedSampler:
             await self._wake.wait()
             async with self._stepping:
                 self._take_arrivals_and_departures()
-                if self._paused or not self._engine.busy:
+                if self._paused or not self.engine.busy:
                     self._wake.clear()
                     continue
-                finished = await self._device.run(self._engine.step)
+                finished = await self._device.run(self.engine.step)
             self._settle_idle_time()
             for job in finished:
-                if not (future := self._futures.pop(job)).done():
-                    future.set_result(job.completion)
+                if not (future := self._callers.pop(job).future).done():
+                    future.set_result(job)
+            for job in self.engine.scheduler.running:
+                if watcher := self._callers[job].watcher:
+                    watcher(job.completion)
 
     def _take_arrivals_and_departures(self) -> None:
         self._settle_idle_time()
-        for request, future in self._arrivals:
-            self._futures[self._engine.add(request)] = future
+        for request, caller in self._arrivals:
+            self._callers[self.engine.add(request)] = caller
         self._arrivals.clear()
-        for job in [job for job, future in self._futures.items() if future.cancelled()]:
-            self._engine.scheduler.remove(job)
-            del self._futures[job]
+        for job in [job for job, caller in self._callers.items() if caller.future.cancelled()]:
+            self.engine.scheduler.remove(job)
+            del self._callers[job]
 
     def _settle_idle_time(self) -> None:
         self._idle_total, self._idle_since = self.idle_seconds, time.monotonic()

@@ -9,7 +9,7 @@ from ramet.model import packed
 from ramet.model.language_model import LanguageModel
 from ramet.records import Request
 from ramet.sample.cache import PrefixCache
-from ramet.sample.config import InferenceConfig
+from ramet.sample.config import EngineConfig
 from ramet.sample.runner import Drawn, Runner
 from ramet.sample.scheduler import Job, Plan, Scheduler
 
@@ -19,7 +19,7 @@ MAX_RUNNING = 256
 
 class Engine:
     def __init__(
-        self, model: LanguageModel, config: InferenceConfig, seq_len: int, decode: Callable[[list[int]], str]
+        self, model: LanguageModel, config: EngineConfig, seq_len: int, decode: Callable[[list[int]], str]
     ) -> None:
         self.model, self._decode = model, decode
         capacity = config.kv_cache_tokens
@@ -30,7 +30,7 @@ class Engine:
         self._runner = Runner(model, capacity)
         self.version: int | None = None
         """None for a frozen model, which is never published."""
-        self.computed_tokens = 0
+        self.computed_tokens = self.sampled_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -51,6 +51,7 @@ class Engine:
         plan = self.scheduler.plan()
         drawn = self._runner.run(plan)
         self.computed_tokens += sum(len(job.slots) - start for job, start in plan.spans)
+        self.sampled_tokens += len(drawn)
         finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, token)]
         for job in finished:
             self.scheduler.remove(job)
@@ -70,11 +71,14 @@ class Engine:
         job.tokens.append(drawn.token)
         completion.token_ids.append(drawn.token)
         completion.logprobs.append(drawn.logprob)
-        if drawn.kept is not None:
+        if drawn.likeliest:
+            completion.top_logprobs.append(drawn.likeliest)
+        if drawn.kept is not None and request.record_kept:
             completion.kept = completion.kept or []
             completion.kept.append(drawn.kept)
-        if self.version is not None and self.version not in completion.versions:
+        if self.version is not None and completion.versions[-1:] != [self.version]:
             completion.versions.append(self.version)
+            job.version_starts.append(len(completion.token_ids) - 1)
         if drawn.token in request.stop_ids or self._wrote_stop_string(job):
             completion.finish_reason = "stop"
         return completion.finish_reason == "stop" or len(completion.token_ids) == request.max_tokens

@@ -19,6 +19,7 @@ class Drawn(NamedTuple):
     token: int
     logprob: float
     kept: NDArray[np.int32] | None
+    likeliest: dict[int, float] | None = None
 
 
 class Runner:
@@ -68,7 +69,15 @@ def draw(logits: Tensor, jobs: list[Job]) -> list[Drawn]:
     tokens = torch.searchsorted(cumulative, points[:, None] * cumulative[:, -1:], right=True)
     if not all(job.request.temperature for job in jobs):
         tokens = tokens.where(temperatures > 0, logprobs.argmax(-1, keepdim=True))
-    return list(map(Drawn, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), kept))
+    likeliest = (_likeliest(logprobs, row, job.request.top_logprobs) for row, job in enumerate(jobs))
+    return list(map(Drawn, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), kept, likeliest))
+
+
+def _likeliest(logprobs: Tensor, row: int, count: int) -> dict[int, float] | None:
+    if not count:
+        return None
+    values, ids = logprobs[row].topk(min(count, logprobs.shape[1]))
+    return dict(zip(ids[values.isfinite()].tolist(), values.tolist(), strict=False))
 
 
 def _uniform(seed: int, position: int) -> float:

@@ -24,6 +24,8 @@ class Job:
     completion: Completion = field(default_factory=Completion)
     routes: list[Any] = field(default_factory=list)
     """With router replay: per token, the experts that it had when this job first used it."""
+    version_starts: list[int] = field(default_factory=list)
+    """For each of the completion's versions, the first token that it sampled."""
 
 
 @dataclass
@@ -53,13 +55,13 @@ class Scheduler:
             if turn == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             job, turn = self.running[turn], turn + 1
-            self.cache.hold_cached(job.slots, job.tokens)
+            self.cache.hold_cached(job.slots, job.tokens, job.request.cache_salt)
             start = len(job.slots)
             wanted = min(len(job.tokens) - start, self._step_tokens - len(planned))
             # Those younger than this job have nothing in the plan yet, so nobody relies on their slots.
             while self.cache.available < wanted and turn < len(self.running):
                 self._preempt_youngest()
-            self.cache.hold_new(job.slots, job.tokens, min(wanted, self.cache.available))
+            self.cache.hold_new(job.slots, job.tokens, min(wanted, self.cache.available), job.request.cache_salt)
             if len(job.slots) == len(job.tokens):
                 plan.sampling.append(job)
                 if job.slots[-1] not in planned:  # the cache has keys and values, but no logits
@@ -73,7 +75,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_running:
             return False
         job = self.waiting[0]
-        self.cache.hold_cached(job.slots, job.tokens)
+        self.cache.hold_cached(job.slots, job.tokens, job.request.cache_salt)
         # With a slot to spare for each running job, or it would be preempted at the next step.
         if len(job.tokens) - len(job.slots) + len(self.running) > self.cache.available:
             self.cache.release(job.slots)

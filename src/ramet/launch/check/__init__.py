@@ -14,7 +14,6 @@ from ramet.launch.check.report import Report
 from ramet.launch.config import RLConfig, SFTConfig
 from ramet.launch.loader import load_arguments
 from ramet.launch.loader.sources import read_file, split_arguments
-from ramet.launch.preflight import check_layout
 from ramet.launch.stopping import run_to_completion
 
 USAGE = """usage: ramet check @ FILE... [--dotted.key VALUE]...
@@ -62,10 +61,5 @@ def _preflight(config: RLConfig | SFTConfig) -> None:
     """What the run itself would refuse."""
     if isinstance(config, SFTConfig):
         sft.check(config, offline=False, thorough=True)
-        return
-    check_layout(config)
-    # An RL layout can be checked here, although `ramet rl` does not run on several devices yet.
-    alone = config.model_copy(deep=True)
-    options = alone.training_model
-    alone.deployment.num_train_devices = options.dp_replicate = options.cp = options.ep = 1
-    rl.check(alone, offline=False, thorough=True)
+    else:
+        rl.check(config, offline=False, thorough=True)

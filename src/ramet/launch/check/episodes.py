@@ -11,6 +11,7 @@ from ramet.launch.cast import Cast
 from ramet.launch.check.report import Finding, Report, judged, skipped
 from ramet.launch.config import RLConfig
 from ramet.launch.local_model import LocalModel
+from ramet.launch.rl import cast_player, train_sources
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Source, started
@@ -27,19 +28,11 @@ FAILED, REWARDS, CUT_OFF = NAMES = "episodes failed", "rewards vary", "replies c
 
 async def check_episodes(config: RLConfig, model: LocalModel, report: Report, log_stem: Path) -> list[Turn]:
     """Returns the turns that would be trained."""
-    settings, turns = config.orchestrator, []
-    sources = [
-        Source("train", own, own.group_size or settings.group_size, config.seed, log_stem)
-        for own in settings.train.source
-    ]
+    settings, turns, sources = config.orchestrator, [], train_sources(config, log_stem)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(started(sources))
         cast = Cast(config, stack, settings.concurrency, model.device)
-        policies = dict.fromkeys(sources, cast.speaker(model))
-        for source in sources:
-            if isinstance(algo := settings.algorithms[source.name], SFTDistillationConfig):
-                policies[source] = cast.speaker(await cast.frozen(algo.teacher.name), rendered_as=model)
-        player = await cast.player(policies, settings.tasks_per_minute)
+        player = await cast_player(config, cast, sources, model.renderer, model.sampler)
         for source in sources:
             failed, rewards, cut_off = (f"{name} ({source.name})" for name in NAMES)
             try:

@@ -12,9 +12,9 @@ from ramet.launch.check.forest import Backward
 from ramet.launch.check.nudge import nudge
 from ramet.launch.check.report import Finding, judged, skipped
 from ramet.launch.check.tolerances import TOLERANCES, norm, worst, worst_gradient
+from ramet.launch.cluster.rank import Rank
+from ramet.launch.cluster.ranks import Ranks
 from ramet.launch.config import TrainingConfig
-from ramet.launch.rank import Rank
-from ramet.launch.ranks import Ranks
 from ramet.launch.sharded_model import sharded_trainer
 from ramet.model import files
 from ramet.model.layout import plan_layout
@@ -27,16 +27,18 @@ NAME = "layout against one rank"
 
 def check_layout(config: TrainingConfig, alone: Backward, dtype: torch.dtype, scratch: Path, log_stem: Path) -> Finding:
     """`alone` is from the nudged model. The ranks nudge theirs alike."""
-    count = config.deployment.num_train_devices
+    count = config.deployment.ranks
     if count == 1:
         return skipped(NAME, "deployment.num_train_devices is 1")
+    if config.deployment.num_train_nodes > 1:
+        return skipped(NAME, f"it takes {config.deployment.num_train_nodes} nodes, and a check runs on this one")
     if 0 < torch.cuda.device_count() < count:
         return skipped(NAME, f"it takes {count} devices, and this machine has {torch.cuda.device_count()}")
     origin, reference = files.fetch(config.model.name), scratch / "gradients.safetensors"
     save_file({name: gradient.contiguous() for name, gradient in alone.gradients.items()}, reference)
     norms = {name: norm(gradient) for name, gradient in alone.gradients.items()}
     alone.gradients.clear()  # the ranks may need the memory
-    ranks = Ranks(count, log_stem)
+    ranks = Ranks.here(count, log_stem)
     try:
         answers = ranks.call(_compare, config, origin, alone.samples, reference)
     except RunError as failure:

@@ -34,17 +34,17 @@ class Memory:
         options = config.training_model
         self._model = self._footprint(config.model.name, options)
         description = files.read_config(files.fetch(config.model.name))
-        self._layout = plan_layout(config.deployment.num_train_devices, options, description)
+        self._layout = plan_layout(config.deployment.ranks, options, description)
         self._capacity = _host_memory() if self._on_cpu else torch.cuda.get_device_properties(device).total_memory
         if isinstance(config, RLConfig):
-            self._batch_size, teachers = config.orchestrator.batch_size, config.orchestrator.teachers
+            self._batch_size, teachers = config.orchestrator.batch_size, config.orchestrator.local_teachers
         else:
             self._batch_size, teachers = config.data.batch_size, []
         self._frozen = [self._footprint(name, None) for name in {*teachers, *config.local_frozen_models}]
 
     def finding(self) -> Finding:
         parts = self._of_a_run()
-        sharers = self._layout.ranks if self._on_cpu else 1
+        sharers = self._config.deployment.num_train_devices if self._on_cpu else 1
         needed, available = sum(parts.values()), self._capacity / sharers
         among = f", its share of {self._capacity / GB:.1f} GB" if sharers > 1 else ""
         listed = ", ".join(f"{name} {size / GB:.2f}" for name, size in parts.items() if size)
@@ -57,7 +57,7 @@ class Memory:
         """Whether one device holds the whole model with a sampler and a gradient. No optimizer is needed."""
         model, tokens = self._model, sequences * min(SEQUENCE_TOKENS, self._config.context)
         needed = RUNTIME[self._device.type] + model.weights + model.gradients + model.activations(tokens, RankLayout())
-        if samples(self._config):
+        if self._config.samples:
             needed += sum(self._of_the_sampler().values())
         if not self._on_cpu:  # the host holds the two gradients that are compared
             return needed <= self._capacity and 2 * model.gradients <= _host_memory()
@@ -72,7 +72,7 @@ class Memory:
         parts = self._of_a_rank(tokens // layout.cp)
         if self._on_cpu or not config.training_model.optim_cpu_offload:
             parts["optimizer state"] = self._model.optimizer_state(config.training.optim) // layout.shard_group
-        if samples(config) and layout.ranks == 1:
+        if config.samples and not config.has_engines:
             parts |= self._of_the_sampler()
             # The copies of trained weights are dropped for a step, so they count only beyond what the step takes.
             step = parts["gradients"] + parts["activations"]
@@ -110,11 +110,6 @@ class Memory:
     def _footprint(self, name: str, options: TrainerModelConfig | None) -> Footprint:
         description = load.load_config(name, files.fetch(name), self._config.context)
         return Footprint(description, self._device, options, "rl" if isinstance(self._config, RLConfig) else "sft")
-
-
-def samples(config: RLConfig | SFTConfig) -> bool:
-    """Whether the run has a sampler at work."""
-    return isinstance(config, RLConfig) or config.eval is not None
 
 
 def _host_memory() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ramet.launch.check import episodes, forest, layout, sampler
-from ramet.launch.check.memory import Memory, samples
+from ramet.launch.check.memory import Memory
 from ramet.launch.check.nudge import nudge
 from ramet.launch.check.report import Report, skipped
 from ramet.launch.check.rows import check_rows
@@ -53,7 +53,7 @@ async def _on_one_device(
     count, requests = _sequence_count(config), list[Request]()
     async with local_model(config, checkpoint=None) as served:
         model = served.language_model
-        if samples(config):
+        if config.samples:
             await served.sampler.publish(0)
         if isinstance(config, RLConfig) and whole:
             turns = _spread(await episodes.check_episodes(config, served, report, log_stem), count)
@@ -64,7 +64,7 @@ async def _on_one_device(
         vocabulary = model.stock.get_input_embeddings().num_embeddings
         sequences = [tokens % vocabulary for tokens in _spread(sequences, count) or _made_up(count, config.context)]
 
-        if samples(config):
+        if config.samples:
             requests = requests or [_continuation(tokens, seed) for seed, tokens in enumerate(sequences)]
             report.add(await sampler.check_sampler(served, model, requests))
             await served.sampler.pause()
@@ -78,7 +78,7 @@ async def _on_one_device(
 
 def _sequence_count(config: RLConfig | SFTConfig) -> int:
     """Enough for every rank to have one."""
-    return max(SEQUENCES, config.deployment.num_train_devices)
+    return max(SEQUENCES, config.deployment.ranks)
 
 
 def _spread(items: list[T], count: int) -> list[T]:

@@ -4,20 +4,27 @@ import logging
 import os
 import pickle
 import queue
+import signal
+import socket
+import struct
 import sys
 import threading
 import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ramet.errors import RunError, UserError
+from ramet.model.device import keep_freed_memory
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+TOKEN_VARIABLE = "RAMET_RANK_TOKEN"
+GREETING = struct.Struct("!32sI")
+"""The token, and the rank's number."""
 
 
 @dataclass
@@ -29,14 +36,17 @@ class Rank:
     """What one call leaves for the next."""
 
 
-def main(address: str, log_stem: str) -> NoReturn:
+def main(host: str, port: str, log_stem: str) -> NoReturn:
     number = int(os.environ["RANK"])
     with open(f"{log_stem}.rank-{number}.log", "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    launcher, calls = Client(address), queue.SimpleQueue[bytes]()
-    launcher.send(number)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the launcher wants to save first
+    link = socket.create_connection((host, int(port)))
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.sendall(GREETING.pack(os.environ[TOKEN_VARIABLE].encode(), number))
+    launcher, calls = Connection(link.detach()), queue.SimpleQueue[bytes]()
     threading.Thread(target=_listen, args=(launcher, calls), daemon=True).start()
     rank = Rank(_join_the_others())
     while True:
@@ -51,6 +61,8 @@ def main(address: str, log_stem: str) -> NoReturn:
 
 def _join_the_others() -> torch.device:
     if not torch.cuda.is_available():
+        if os.environ["WORLD_SIZE"] == "1":  # shards are there to save memory
+            keep_freed_memory()
         dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
         return torch.device("cpu")
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))

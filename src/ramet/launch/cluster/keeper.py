@@ -1,0 +1,79 @@
+"""Runs one command on a node, and ends it and all its descendants when the launcher goes, however that happens.
+
+The launcher writes an `Order` to our input, where no other user can read a key, and keeps that pipe open.
+We answer with a free port, and exit as the command does.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from typing import NoReturn
+
+import psutil
+from pydantic import BaseModel
+
+from ramet.web.addresses import free_port
+
+PORT = "<port>"
+"""An argument that stands for the port."""
+GRACE_SECONDS = 3
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Order(BaseModel):
+    command: list[str]
+    environment: dict[str, str]
+    host: str
+    devices: list[int]
+    devices_on_node: int
+
+
+def main() -> NoReturn:
+    order = Order.model_validate_json(sys.stdin.readline())
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the launcher wants to save first
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay our descendants
+    port = str(free_port(order.host))
+    try:
+        child = subprocess.Popen(
+            [port if argument == PORT else argument for argument in order.command],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            env=_environment(order),
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+        )
+    except OSError as error:
+        sys.exit(f"{order.command[0]} cannot be started: {error.strerror}.")
+    print(PORT, port, flush=True)
+    threading.Thread(target=_end_with_the_launcher, args=(child,), daemon=True).start()
+    code = child.wait()
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, GRACE_SECONDS)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _end_with_the_launcher(child: subprocess.Popen[bytes]) -> None:
+    sys.stdin.read()
+    child.terminate()
+    threading.Timer(GRACE_SECONDS, child.kill).start()
+
+
+def _environment(order: Order) -> dict[str, str]:
+    # Processes that each take every core slow each other several times over.
+    threads = max(1, len(os.sched_getaffinity(0)) // order.devices_on_node)
+    devices = [str(number) for number in order.devices]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        devices = [name for number, name in enumerate(visible.split(",")) if number in order.devices]
+    own = {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    return {"OMP_NUM_THREADS": str(threads)} | dict(os.environ) | own | order.environment
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A run as a Slurm job. The job is the same command, on the stored config and with --resume, so a requeue goes on."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from ramet.errors import UserError
+from ramet.launch.cluster.config import DeploymentConfig, SlurmConfig
+from ramet.launch.cluster.plan import plan_processes
+
+IN_JOB = "RAMET_IN_SLURM_JOB"
+SECONDS_TO_SAVE = 120
+ANSWER_SECONDS = 120
+
+
+def own_job() -> str | None:
+    """The id of the job, if this process is one that `job_script` started."""
+    return os.environ.get("SLURM_JOB_ID") if os.environ.get(IN_JOB) else None
+
+
+def job_script(command: str, slurm: SlurmConfig, deployment: DeploymentConfig, run: Path) -> str:
+    gpus = deployment.gpus_per_node
+    options = {
+        "job-name": slurm.job_name or run.name,
+        "nodes": deployment.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": plan_processes(deployment).devices_per_node if gpus == "auto" else gpus or None,
+        "exclusive": True,
+        "mem": 0,
+        "requeue": True,
+        "signal": f"B:TERM@{SECONDS_TO_SAVE}",
+        "output": str(run / "logs" / "slurm.log").replace("%", "%%"),
+        "open-mode": "append",
+        **slurm.model_dump(include={"partition", "account", "time", "nodelist", "exclude"}),
+        **{key.replace("_", "-"): value for key, value in slurm.options.items()},
+    }
+    launch = [sys.executable, "-m", "ramet", command, "@", str(run / "config.json"), "--resume"]
+    lines = [
+        "#!/usr/bin/env bash",
+        *(_directive(key, value) for key, value in options.items() if value is not None and value is not False),
+        "set -e",
+        *filter(None, [slurm.pre_run_command]),
+        f"export {IN_JOB}=1",
+        f"exec {shlex.join(launch)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def submit_held(script: Path) -> str:
+    """The job's id. It starts after `release`."""
+    try:
+        return ask_slurm("sbatch", "--parsable", "--hold", str(script)).split()[-1].partition(";")[0]
+    except UserError as error:
+        if "gres" in str(error).lower() or "node configuration" in str(error):
+            raise UserError(f"{error}\nOn a cluster without GPUs, set deployment.gpus_per_node = 0.") from None
+        raise
+
+
+def release(job: str) -> None:
+    ask_slurm("scontrol", "release", job)
+
+
+def is_queued(job: str) -> bool:
+    """Whether the job waits or runs."""
+    return job in ask_slurm("squeue", "--me", "--noheader", "--format=%i").split()
+
+
+def ask_slurm(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=ANSWER_SECONDS)
+    except OSError as error:
+        raise UserError(f"[slurm] needs {command[0]}, which cannot be run here: {error.strerror}.") from None
+    except subprocess.TimeoutExpired:
+        raise UserError(f"Slurm did not answer {command[0]} within {ANSWER_SECONDS} s.") from None
+    if done.returncode:
+        raise UserError(f"Slurm refused: {done.stderr.strip() or done.stdout.strip()}")
+    return done.stdout
+
+
+def _directive(key: str, value: object) -> str:
+    """sbatch reads these lines itself, and its quoting is not the shell's."""
+    if "\n" in str(value):
+        raise UserError(f"The Slurm option {key} cannot hold a line break: {value!r}")
+    escaped = str(value).replace("\\", "\\\\").replace('"', '\\"')
+    return f"#SBATCH --{key}" if value is True else f'#SBATCH --{key}="{escaped}"'

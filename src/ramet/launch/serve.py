@@ -1,0 +1,77 @@
+"""`ramet serve`: the embedded engine behind HTTP."""
+
+import asyncio
+import logging
+import socket
+from contextlib import closing, suppress
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from ramet.launch.config import ModelUseConfig
+from ramet.launch.loader import describe, load_arguments
+from ramet.launch.stopping import Stop, Stopped, run_to_completion
+from ramet.sample.config import KEY_VARIABLE, ServerConfig
+from ramet.web.addresses import is_loopback, listen, url_of
+from ramet.web.config import read_key
+
+
+class ServeConfig(ModelUseConfig):
+    seq_len: int = Field(2048, ge=2)
+    """The longest prompt and reply together, in tokens."""
+    server: ServerConfig = Field(default_factory=ServerConfig)
+
+    @property
+    def context(self) -> int:
+        return self.seq_len
+
+    @property
+    def key(self) -> str:
+        given = self.server.api_key
+        return given.get_secret_value() if given else read_key(KEY_VARIABLE, KEY_VARIABLE)
+
+    @model_validator(mode="after")
+    def _the_network_needs_a_key(self) -> Self:
+        if not self.key and not is_loopback(self.server.host):
+            raise ValueError(
+                f"Whoever reaches {self.server.host} could replace the weights. Set {KEY_VARIABLE} or server.api_key."
+            )
+        return self
+
+
+def main(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print("usage: ramet serve [@ FILE]... [--dotted.key VALUE]...", "", describe(ServeConfig), sep="\n")
+        return
+    config = load_arguments(ServeConfig, arguments)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    listener = listen(config.server.host, config.server.port)  # a taken port is refused before the model loads
+    with listener, Stop("Stopping.") as stop, suppress(Stopped):
+        run_to_completion(_serve(config, listener, stop))
+
+
+async def _serve(config: ServeConfig, listener: socket.socket, stop: Stop) -> None:
+    # These bring in torch, which help and mistakes do without.
+    from ramet.launch.local_model import frozen_model
+    from ramet.model.device import Device
+    from ramet.sample.server.admin_routes import AS_LOADED
+    from ramet.sample.server.app import server_app
+    from ramet.sample.server.service import Service
+    from ramet.web.serving import serve
+    from ramet.weights.receive import Receiver
+
+    with closing(Device()) as device:
+        async with frozen_model(device, config, config.model.name, config.renderer) as model:
+            routing = model.language_model.routing
+            routing.recorded = bool(routing.layers)
+            await model.sampler.publish(AS_LOADED)
+            receiver = Receiver(model.language_model)
+            service = Service(model.name, config.seq_len, model.renderer, model.sampler, model, receiver)
+            print(f"Serving {model.name} at {url_of(listener)}/v1", flush=True)
+            closed = asyncio.Event()
+            serving = asyncio.create_task(serve(server_app(service, config.key), listener, closed))
+            try:
+                await stop.unless_stopped(closed.wait())
+            finally:
+                closed.set()
+                await serving

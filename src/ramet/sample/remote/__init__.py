@@ -1,0 +1,1 @@
+"""Engines in other processes, ours or vLLM. Nothing here imports torch."""

@@ -1,0 +1,136 @@
+"""One engine, over HTTP. Ours and vLLM have the same routes."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from ramet.errors import RunError
+from ramet.records import Completion, Load, Request
+from ramet.sample.remote import token_format
+from ramet.sample.remote.token_format import Json, Needs
+from ramet.web.connections import Connections
+
+T = TypeVar("T")
+
+_USAGE, _PREEMPTIONS = "vllm:kv_cache_usage_perc", "vllm:num_preemptions_total"
+
+
+class EngineFailed(Exception):
+    """Another try, or another engine, may do better. What an engine refuses is a `RunError`."""
+
+
+class EngineSilent(EngineFailed):
+    pass
+
+
+class NotServed(RunError):
+    pass
+
+
+class Served(NamedTuple):
+    name: str
+    vllm: bool
+    seq_len: int | None
+
+
+class EngineClient:
+    def __init__(self, url: str, key: str, timeout: float, proxies: bool = True) -> None:
+        self.url, self._timeout, self._connections = url, timeout, Connections(key, proxies)
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+    def abandon_calls(self) -> None:
+        """They fail now. A frozen engine would keep them until their timeout."""
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def check(self, timeout: float) -> Served:
+        def read(response: httpx.Response) -> Served:
+            base = next(model for model in response.json()["data"] if not model.get("parent"))
+            return Served(base["id"], base["owned_by"] != "ramet", base.get("max_model_len"))
+
+        await self._call("GET", "/health", None, str, timeout)
+        return await self._call("GET", "/v1/models", None, read, timeout)
+
+    async def load(self, timeout: float) -> Load:
+        def read(response: httpx.Response) -> Load:
+            wanted = "".join(line for line in response.text.splitlines(True) if line.startswith((_USAGE, _PREEMPTIONS)))
+            samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
+            usage = max(sample.value for sample in samples if sample.name == _USAGE)
+            return Load(usage, int(sum(sample.value for sample in samples if sample.name == _PREEMPTIONS)))
+
+        return await self._call("GET", "/metrics", None, read, timeout)
+
+    async def generate(self, request: Request, needs: Needs, **fields: Any) -> Completion:
+        body = token_format.generate_body(request, needs) | fields
+        return await self._generate(body, lambda answer: token_format.read_choice(answer, request, needs))
+
+    async def prompt_logprobs(self, token_ids: list[int], **fields: Any) -> list[float]:
+        body = token_format.scoring_body(token_ids) | fields
+        return await self._generate(body, lambda answer: token_format.read_prompt_logprobs(answer, token_ids))
+
+    async def tokenize(self, text: str, **fields: Any) -> list[int]:
+        body = {"prompt": text, "add_special_tokens": False} | fields
+        return await self._call("POST", "/tokenize", body, lambda response: response.json()["tokens"], self._timeout)
+
+    async def version(self, timeout: float) -> str:
+        return await self._call(
+            "GET", "/weight_info", None, lambda response: response.json()["weight_version"], timeout
+        )
+
+    async def command(self, path: str, body: Json | None, timeout: float) -> None:
+        await self._call("POST", path, body, str, timeout)
+
+    async def _generate(self, body: Json, read: Callable[[Json], T]) -> T:
+        return await self._call(
+            "POST", "/inference/v1/generate", body, lambda answer: read(answer.json()), self._timeout
+        )
+
+    async def _call(
+        self, method: str, path: str, body: Json | None, read: Callable[[httpx.Response], T], timeout: float
+    ) -> T:
+        what = path.partition("?")[0]
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    response = await self._connections.request(
+                        method, self.url + path, json.dumps(body) if body else None
+                    )
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            raise EngineSilent(f"it did not answer {what} in time") from None
+        except (httpx.RequestError, OSError) as error:
+            raise EngineFailed(f"the connection failed ({type(error).__name__})") from None
+        if not response.is_success:
+            said = f"answered {what} with {response.status_code}: {self._connections.quote(response.text)}"
+            if response.status_code >= 500 or response.status_code in (408, 429):
+                raise EngineFailed(f"it {said}")
+            refusal = NotServed if response.status_code == 404 else RunError
+            raise refusal(f"The engine at {self.url} {said}{_hint(response.status_code, what)}")
+        try:
+            return read(response)
+        except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
+            raise EngineFailed(f"its answer to {what} cannot be read ({error!r})") from None
+
+
+def server_root(base_url: str) -> str:
+    return base_url.rstrip("/").removesuffix("/v1")
+
+
+def _hint(status: int, path: str) -> str:
+    if status in (401, 403):
+        return "\nCheck the key in the variable that api_key_var names."
+    if status == 404 and path == "/inference/v1/generate":
+        return "\nCheck the model's name. vLLM has this route only with --enable-scale-out."
+    if status == 404 and "lora" in path:
+        return "\nvLLM has this route only with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+    return "\nvLLM has the routes for updates only with VLLM_SERVER_DEV_MODE=1." if status == 404 else ""

@@ -1,0 +1,65 @@
+"""A frozen teacher on a server with vLLM's token route. It samples, and scores tokens."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ramet.chat.renderer import Renderer
+from ramet.errors import RunError
+from ramet.records import Completion, Request, Sample
+from ramet.sample.remote.client import EngineClient, EngineFailed, server_root
+from ramet.sample.remote.token_format import Needs
+from ramet.web.config import EndpointConfig, read_key
+
+T = TypeVar("T")
+
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
+MAX_SCORING_REQUESTS = 64
+_PROBE = "Is 1,234.5 more than x_y?\n\tZürich 東京 🙂 "
+
+
+class RemoteTeacher:
+    def __init__(self, name: str, config: EndpointConfig) -> None:
+        self.name, self._retries = name, config.max_retries
+        self._client = EngineClient(server_root(config.base_url or ""), read_key(config.api_key_var), config.timeout)
+        self._scoring = asyncio.Semaphore(MAX_SCORING_REQUESTS)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def shares_vocabulary(self, policy: Renderer) -> bool:
+        """On one text and the stop tokens, since the server does not list its vocabulary."""
+        text = _PROBE + policy.decode(sorted(policy.stop_ids))
+        theirs = await self._retried(lambda: self._client.tokenize(text, model=self.name))
+        return theirs == policy.tokenizer.encode(text, add_special_tokens=False)
+
+    async def sample(self, request: Request) -> Completion:
+        completion = await self._retried(lambda: self._client.generate(request, Needs(), model=self.name))
+        completion.versions = []  # they are not the policy's
+        return completion
+
+    def release(self, episode_id: str) -> None:
+        pass
+
+    async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
+        return await asyncio.gather(*map(self._score, samples))
+
+    async def _score(self, sample: Sample) -> NDArray[np.float32]:
+        tokens = sample.token_ids.tolist()
+        async with self._scoring:
+            logprobs = await self._retried(lambda: self._client.prompt_logprobs(tokens, model=self.name))
+        return np.array(logprobs, np.float32)[sample.targets["index"] - 1]
+
+    async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:
+        for retry in range(self._retries):
+            try:
+                return await call()
+            except EngineFailed:
+                await asyncio.sleep(min(FIRST_BACKOFF_SECONDS * 2**retry, MAX_BACKOFF_SECONDS))
+        try:
+            return await call()
+        except EngineFailed as failure:
+            raise RunError(f"The teacher {self.name} at {self._client.url} failed: {failure}.") from None

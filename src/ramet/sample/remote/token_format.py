@@ -1,0 +1,94 @@
+"""The client's side of vLLM's token route: a request as a body, and an answer as a completion."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ramet.errors import RunError
+from ramet.records import Completion, Request
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the trainer needs with a completion, beside its tokens and their log-probabilities."""
+
+    kept_sets: bool = False
+    routed_blocks: tuple[int, ...] = ()
+    """With router replay, the numbers of the blocks that have experts."""
+
+
+def generate_body(request: Request, needs: Needs) -> Json:
+    """Every field is given, so that no default of the server or of the checkpoint applies."""
+    # A vLLM that returns kept sets refuses temperature 0. Keeping one token is the same.
+    by_top_k = needs.kept_sets and request.temperature == 0
+    params = {
+        "n": 1,
+        "max_tokens": request.max_tokens,
+        "min_tokens": 0,
+        "temperature": 1.0 if by_top_k else request.temperature,
+        "top_p": request.top_p,
+        "top_k": 1 if by_top_k else request.top_k or 0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "seed": request.seed,
+        "stop": request.stop,
+        "stop_token_ids": sorted(request.stop_ids),
+        "ignore_eos": True,  # the stop ids are all that end a reply
+        "detokenize": bool(request.stop),
+        "skip_special_tokens": False,
+        "logprobs": 0,
+    }
+    return {
+        "token_ids": request.prompt_ids,
+        "sampling_params": params,
+        "return_sampling_mask": needs.kept_sets and request.record_kept,
+        "return_routed_experts": bool(needs.routed_blocks),
+    }
+
+
+def read_choice(answer: Json, request: Request, needs: Needs) -> Completion:
+    """Raises `ValueError`, `LookupError` or `TypeError` for anything but a whole reply."""
+    choice = answer["choices"][0]
+    tokens, logprobs = choice["token_ids"], [float(entry["logprob"]) for entry in choice["logprobs"]["content"]]
+    if choice["finish_reason"] not in ("stop", "length") or not 0 < len(tokens) == len(logprobs) <= request.max_tokens:
+        raise ValueError(f"it ended by {choice['finish_reason']}, after {len(tokens)} tokens")
+    labels = [span["version"] for span in choice.get("weight_versions") or ()]
+    versions = list(dict.fromkeys(int(label) if label.isdecimal() else -1 for label in labels))
+    completion = Completion(tokens, logprobs, versions, choice["finish_reason"])
+    if needs.kept_sets and request.record_kept and (request.top_p < 1 or request.top_k):
+        if len(sets := choice.get("sampling_mask") or ()) != len(tokens):
+            raise RunError(
+                "Training with top_p or top_k needs the sets that were kept, and the engine does not return them. "
+                "Start vLLM with --return-sampling-mask, or sample without top_p and top_k."
+            )
+        completion.kept = [np.sort(np.array(ids, np.int32)) for ids in sets]
+    if needs.routed_blocks:
+        if not choice.get("routed_experts"):
+            raise RunError(
+                "router_replay needs each token's experts, and the engine does not return them. "
+                "Start vLLM with --enable-return-routed-experts."
+            )
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
+        if len(routes) != len(request.prompt_ids) + len(tokens) - 1:
+            raise ValueError(f"it has experts for {len(routes)} tokens")
+        if routes.shape[1] != len(needs.routed_blocks):  # vLLM has rows for dense blocks too
+            routes = routes[:, list(needs.routed_blocks)]
+        completion.routes = np.sort(routes.astype(np.int16))
+    return completion
+
+
+def scoring_body(token_ids: list[int]) -> Json:
+    return {"token_ids": token_ids, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}}
+
+
+def read_prompt_logprobs(answer: Json, token_ids: list[int]) -> list[float]:
+    """Of every token after the first."""
+    entries = answer["prompt_logprobs"][1:]
+    return [float(entry[str(token)]["logprob"]) for token, entry in zip(token_ids[1:], entries, strict=True)]

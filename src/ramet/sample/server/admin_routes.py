@@ -1,0 +1,129 @@
+"""Weight updates, by the routes that vLLM has for them, so that one client updates both."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field, RootModel
+
+from ramet.errors import UserError
+from ramet.sample.server.service import Service
+from ramet.web.api_error import ApiError, parse_body
+from ramet.web.serving import read_body
+from ramet.weights.link import Meeting
+
+AS_LOADED = -1
+"""The version of weights that nobody has labelled."""
+
+
+class _Folder(BaseModel):
+    weights_path: Path
+
+
+class _Reload(BaseModel):
+    method: Literal["reload_weights"]
+    arguments: _Folder = Field(alias="kwargs")
+
+
+class _Membership(BaseModel):
+    host: str = Field(pattern=r"^[\w.:-]+$")
+    port: int = Field(gt=0, le=65535)
+    number: int
+    size: int = Field(ge=2, le=2**16)
+    member: int = Field(ge=1, le=2**16)
+
+
+class _Receive(BaseModel):
+    method: Literal["receive_weights"]
+    arguments: _Membership = Field(alias="kwargs")
+
+
+class _Rpc(RootModel[_Reload | _Receive]):
+    root: _Reload | _Receive = Field(discriminator="method")
+
+
+class _Version(BaseModel):
+    new_version: str = Field(pattern=r"^(0|[1-9][0-9]{0,17})$")
+
+
+class _Adapter(BaseModel):
+    lora_name: str = Field(min_length=1, max_length=256)
+    lora_path: Path = Path()
+
+
+def version_label(version: int | None) -> str:
+    return "default" if version == AS_LOADED else str(version)
+
+
+async def pause(service: Service, http: HttpRequest) -> Response:
+    if http.query_params.get("mode", "keep") != "keep":
+        raise ApiError(400, "A pause keeps the requests in flight: mode must be keep.", "unsupported_parameter", "mode")
+    await service.sampler.pause()
+    return JSONResponse({"status": "paused"})
+
+
+async def resume(service: Service, http: HttpRequest) -> Response:
+    if not service.receiver.whole:
+        raise ApiError(409, "A weight update broke off. Send another one first.")
+    await service.sampler.resume()
+    return JSONResponse({"status": "resumed"})
+
+
+async def collective_rpc(service: Service, http: HttpRequest) -> Response:
+    match parse_body(_Rpc, await read_body(http)).root.arguments:
+        case _Folder(weights_path=folder):
+            await _update(service, partial(service.receiver.read_weights, folder))
+        case _Membership() as given:
+            meeting = Meeting(given.host, given.port, given.number, given.size)
+            await _update(service, partial(service.receiver.receive, meeting, given.member))
+    service.adapters.clear()
+    return JSONResponse({"results": [None]})
+
+
+async def load_lora_adapter(service: Service, http: HttpRequest) -> Response:
+    asked = parse_body(_Adapter, await read_body(http))
+    await _update(service, partial(service.receiver.read_adapter, asked.lora_path))
+    service.adapters = [*(name for name in service.adapters if name != asked.lora_name), asked.lora_name]
+    return JSONResponse({"status": "loaded"})
+
+
+async def unload_lora_adapter(service: Service, http: HttpRequest) -> Response:
+    name = parse_body(_Adapter, await read_body(http)).lora_name
+    if name not in service.adapters:
+        raise ApiError(404, f"There is no adapter {name}.", "model_not_found", "lora_name")
+    if name == service.adapters[-1]:
+        await _update(service, service.receiver.drop_adapter)
+        service.adapters.clear()
+    else:
+        service.adapters.remove(name)
+    return JSONResponse({"status": "unloaded"})
+
+
+async def update_weight_version(service: Service, http: HttpRequest) -> Response:
+    label = parse_body(_Version, await read_body(http)).new_version
+    await service.sampler.between_steps(partial(service.sampler.engine.publish, int(label)))
+    return JSONResponse({"success": True, "new_version": label})
+
+
+async def weight_info(service: Service, http: HttpRequest) -> Response:
+    return JSONResponse({"weight_version": version_label(service.sampler.engine.version)})
+
+
+async def _update(service: Service, change: Callable[[], None]) -> None:
+    engine = service.sampler.engine
+
+    def change_and_forget_the_cache() -> None:
+        change()
+        engine.publish(AS_LOADED)
+
+    try:
+        await service.sampler.between_steps(change_and_forget_the_cache)
+    except UserError as error:
+        raise ApiError(400, str(error), "invalid_update") from None
+    finally:
+        if not service.receiver.whole:
+            await service.sampler.pause()

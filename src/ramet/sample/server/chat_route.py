@@ -1,0 +1,105 @@
+"""POST /v1/chat/completions"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import ClassVar
+
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from ramet.env import openai_format
+from ramet.env.openai_format import ChatRequest, Json, Unsupported, context_overflow
+from ramet.errors import UserError
+from ramet.records import Completion, Request
+from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
+from ramet.sample.server.streaming import EventStream, growth, text_so_far
+from ramet.web.api_error import ApiError
+from ramet.web.serving import read_body, while_connected
+
+
+class _Asked(SamplingFields, ChatRequest):
+    unsupported: ClassVar[Unsupported] = PENALTIES | {
+        param: rule for param, rule in ChatRequest.unsupported.items() if param != "top_logprobs"
+    }
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    cache_salt: str | None = Field(None, max_length=1024)
+
+
+async def chat_completions(service: Service, http: HttpRequest) -> Response:
+    asked = _Asked.read(await read_body(http))
+    model, chat = service.check_model(asked.model), asked.chat("", None)
+    tools = chat.tools or None
+    try:
+        prompt = service.renderer.prompt_ids(chat.messages, tools, service.seq_len)
+    except UserError as error:
+        raise ApiError(400, str(error), "invalid_value", "messages") from None
+    if prompt is None:
+        raise context_overflow(f"It is {service.seq_len} tokens, and the prompt has far more.")
+    more = {"top_logprobs": asked.top_logprobs or 0, "cache_salt": asked.cache_salt or "", "record_kept": False}
+    requests = service.requests(prompt, asked, chat.max_completion_tokens, **more)
+    if asked.stream:
+        return EventStream(_chunks(service, asked, tools, requests, model))
+    completions = await while_connected(http, asyncio.gather(*map(service.sampler.sample, requests)))
+    replies = [service.renderer.reply(requests[0], completion, tools) for completion in completions]
+    whole = openai_format.completion(asked, replies, model)
+    for choice, completion in zip(whole["choices"], completions, strict=True):
+        choice["logprobs"] = _logprobs(service, completion, slice(None)) if asked.logprobs else None
+    return JSONResponse(whole)
+
+
+async def _chunks(
+    service: Service, asked: _Asked, tools: list[Json] | None, requests: list[Request], model: str
+) -> AsyncGenerator[Json]:
+    header, renderer = openai_format.header("chat.completion.chunk", model), service.renderer
+    sent: defaultdict[tuple[int, str], str] = defaultdict(str)
+    sampled = 0
+    for index in range(len(requests)):  # alone, since OpenAI's client counts a first chunk's log-probabilities twice
+        yield header | {
+            "choices": [{"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
+        }
+    async with aclosing(growth(service.sampler, requests)) as growing:
+        async for grown in growing:
+            request, reason = requests[grown.choice], None
+            if grown.finished:
+                choice = openai_format.choice_of(asked, renderer.reply(request, grown.completion, tools))
+                message, reason, sampled = choice["message"], choice["finish_reason"], sampled + grown.new.stop
+            elif asked.tool_choice == "none":  # the whole text is the content if it holds a call, and else it is parsed
+                message = {}
+            else:
+                message = renderer.settled(request.prompt_ids, text_so_far(renderer, request, grown), tools)
+            delta: Json = {}
+            for key in ("reasoning_content", "content"):
+                if rest := _rest(message.get(key) or "", sent[grown.choice, key]):
+                    delta[key] = rest
+                    sent[grown.choice, key] += rest
+            if grown.finished and "tool_calls" in message:
+                delta["tool_calls"] = [{"index": number} | call for number, call in enumerate(message["tool_calls"])]
+            logprobs = _logprobs(service, grown.completion, grown.new) if asked.logprobs else None
+            if delta or logprobs or reason:
+                choice = {"index": grown.choice, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+                yield header | {"choices": [choice]}
+    if asked.stream_options and asked.stream_options.include_usage:
+        yield header | {"choices": [], "usage": openai_format.usage(len(requests[0].prompt_ids), sampled)}
+
+
+def _rest(text: str, sent: str) -> str:
+    """A text's leading white space goes once a call has been split from it, maybe after that space was sent."""
+    return text.lstrip()[len(sent.lstrip()) :] if sent else text
+
+
+def _logprobs(service: Service, completion: Completion, span: slice) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        text = service.renderer.decode([token])
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+
+    tokens = completion.token_ids[span]
+    likeliest = completion.top_logprobs[span] or [{}] * len(tokens)
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in others.items()]}
+        for token, logprob, others in zip(tokens, completion.logprobs[span], likeliest, strict=True)
+    ]
+    return {"content": content, "refusal": None}

@@ -1,0 +1,93 @@
+"""vLLM's routes for token ids: POST /inference/v1/generate, and POST /tokenize."""
+
+import asyncio
+import base64
+import io
+from itertools import pairwise
+
+import numpy as np
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from ramet.env.openai_format import Json, refuse_unsupported, usage
+from ramet.sample.scheduler import Job
+from ramet.sample.server.admin_routes import version_label
+from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
+from ramet.web.api_error import parse_body
+from ramet.web.serving import read_body, while_connected
+
+
+class _SamplingParams(SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: int | None = Field(None, ge=1)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0)
+    """Whatever the number, only the prompt's own tokens are scored."""
+
+
+class _Generate(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    token_ids: list[StrictInt]
+    sampling_params: _SamplingParams = Field(default_factory=_SamplingParams)
+    model: str | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
+    return_routed_experts: bool = False
+    """Ours. vLLM is told so when it starts."""
+    return_sampling_mask: bool = True
+    """Likewise."""
+
+
+class _Tokenize(BaseModel):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+async def generate(service: Service, http: HttpRequest) -> Response:
+    asked = parse_body(_Generate, await read_body(http))
+    params, prompt, model = asked.sampling_params, asked.token_ids, service.check_model(asked.model)
+    refuse_unsupported(dict(asked) | dict(params), PENALTIES | {"stream": ([False], "use /v1/completions")})
+    more = {"top_logprobs": params.logprobs or 0, "cache_salt": asked.cache_salt or ""}
+    requests = service.requests(prompt, params, params.max_tokens, record_kept=asked.return_sampling_mask, **more)
+    jobs = await while_connected(http, asyncio.gather(*map(service.sampler.run, requests)))
+    scored = None
+    if params.prompt_logprobs is not None:
+        pairs = zip(prompt[1:], await service.prompt_logprobs(prompt), strict=True)
+        scored = [None, *({token: {"logprob": logprob}} for token, logprob in pairs)]
+    choices = [{"index": index} | _choice(asked, job) for index, job in enumerate(jobs)]
+    counts = usage(len(prompt), sum(len(job.completion.token_ids) for job in jobs))
+    return JSONResponse({"model": model, "choices": choices, "prompt_logprobs": scored, "usage": counts})
+
+
+async def tokenize(service: Service, http: HttpRequest) -> Response:
+    asked = parse_body(_Tokenize, await read_body(http))
+    tokens = service.encode(asked.prompt, asked.add_special_tokens)
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": service.seq_len})
+
+
+def _choice(asked: _Generate, job: Job) -> Json:
+    completion, routes = job.completion, None
+    likeliest = completion.top_logprobs or [{}] * len(completion.token_ids)
+    entries = [
+        {
+            "token_id": token,
+            "logprob": logprob,
+            "top_logprobs": [{"token_id": t, "logprob": p} for t, p in others.items()],
+        }
+        for token, logprob, others in zip(completion.token_ids, completion.logprobs, likeliest, strict=True)
+    ]
+    if asked.return_routed_experts and completion.routes is not None:
+        np.save(file := io.BytesIO(), completion.routes)
+        routes = base64.b64encode(file.getvalue()).decode()
+    spans = zip(completion.versions, pairwise([*job.version_starts, len(entries)]), strict=True)
+    return {
+        "token_ids": completion.token_ids,
+        "finish_reason": completion.finish_reason,
+        "logprobs": None if asked.sampling_params.logprobs is None else {"content": entries},
+        "weight_versions": [{"version": version_label(v), "start": start, "end": end} for v, (start, end) in spans],
+        "sampling_mask": completion.kept and [ids.tolist() for ids in completion.kept],
+        "routed_experts": routes,
+    }

@@ -1,0 +1,1 @@
+"""Moving a version of the policy from the trainer to engines in other processes."""

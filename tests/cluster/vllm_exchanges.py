@@ -1,0 +1,120 @@
+"""What our client says to vLLM, and a recording of a real server's answers. To record them anew:
+
+VLLM_COMMAND="path/to/vllm serve" python -m tests.cluster.vllm_exchanges
+"""
+
+import asyncio
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from ramet.launch.cluster.couriers import FileCourier
+from ramet.launch.cluster.engine_command import engine_command
+from ramet.launch.cluster.engine_site import EngineSite
+from ramet.launch.cluster.nodes import Child, Node
+from ramet.launch.cluster.plan import Placement
+from ramet.launch.config import RLConfig
+from ramet.launch.loader import load_dict
+from ramet.orchestrate.concurrently import alongside
+from ramet.records import Request
+from ramet.sample.config import InferenceConfig
+from ramet.sample.remote.client import EngineClient
+from ramet.sample.remote.member import Member
+from ramet.sample.remote.pool import EnginePool
+from ramet.sample.remote.token_format import Needs
+from ramet.web.connections import Connections
+from ramet.weights.send import Sender
+from tests import tiny
+from tests.runs import rl_config
+
+RECORDING = Path(__file__).with_name("vllm_replies.json")
+ON_A_CPU = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 500_000_000}
+SIZES = {"hidden_size": 128, "head_dim": 32}  # the smallest head that vLLM's CPU kernels take
+REQUEST = Request(list(range(40, 75)), max_tokens=4, temperature=0.7, seed=2**63 - 1)
+KINDS = "full", "lora"
+
+
+def inference():
+    return {"vllm": ON_A_CPU, "vllm_command": shlex.split(os.environ["VLLM_COMMAND"])}
+
+
+def versions(folder, kind):
+    """Saves the base and three versions, and returns the stock model of each version."""
+    tiny.save(folder / "base", **SIZES)
+    models = []
+    for number in range(3):
+        torch.manual_seed(number)
+        if kind == "lora":
+            lora = LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+            models.append(get_peft_model(tiny.stock(folder / "base"), lora))
+            models[-1].save_pretrained(folder / f"version_{number}")
+        else:
+            models.append(tiny.stock(tiny.save(folder / f"version_{number}", seed=number + 1, **SIZES)))
+    return models
+
+
+async def converse(site, folder, kind):
+    async def write_weights(target):
+        if kind == "lora":
+            shutil.copytree(folder / target.name, target)
+        else:
+            Sender(tiny.ours(folder / target.name)).write(target)
+
+    courier = FileCourier(SimpleNamespace(write_weights=write_weights), folder / "sent", 2 * (kind == "lora"), 600)
+    with mock.patch("secrets.token_hex", lambda _: "salt"):
+        async with aclosing(EngineClient("", "key", 600, proxies=False)) as client:
+            pool = EnginePool([Member(0, site, client)], courier, InferenceConfig(health_interval=600), Needs(), 96)
+            async with alongside(pool.watch(pool.members[0])):
+                await pool.ready(1)
+                heard = SimpleNamespace(served=pool.members[0].served, completions=[])
+                for version in range(3):
+                    await pool.publish(version)
+                    heard.completions.append(await pool.sample(REQUEST))
+                second = heard.completions[-1].token_ids[1]
+                heard.stopped = await pool.sample(replace(REQUEST, stop_ids=frozenset([second])))
+                heard.scores = await client.prompt_logprobs(REQUEST.prompt_ids[:5])
+                heard.tokens, heard.load = await client.tokenize("the user<|end|>"), await client.load(600)
+    return heard
+
+
+def question(method, url, body, folder):
+    return [method, "/" + url.split("/", 3)[3], (body or "").replace(str(folder), "FOLDER")]
+
+
+def record(folder, kind):
+    exchanges, request = [], Connections.request
+
+    async def recorded(self, method, url, body=None):
+        response = await request(self, method, url, body)
+        text = response.text.replace(str(folder), "FOLDER")
+        if url.endswith("/metrics"):
+            text = "".join(line for line in text.splitlines(True) if "kv_cache_usage" in line or ":num_preempt" in line)
+        exchanges.append([*question(method, url, body, folder), response.status_code, text])
+        return response
+
+    versions(folder, kind)
+    config = rl_config(folder / "base", folder, inference=inference())
+    config["trainer"]["model"] = {"lora": {"rank": 4} if kind == "lora" else None}
+    command = engine_command(load_dict(RLConfig, config), folder / "base", Node().address, "key")
+    site = EngineSite(0, Node().address, partial(Child, Node(), Placement(0, range(1), 1), *command, folder / "log"))
+    try:
+        with mock.patch.object(Connections, "request", recorded):
+            asyncio.run(converse(site, folder, kind))
+    finally:
+        site.child.close()
+    return exchanges
+
+
+if __name__ == "__main__":
+    RECORDING.write_text(json.dumps({kind: record(Path(tempfile.mkdtemp()), kind) for kind in KINDS}, indent=1) + "\n")
