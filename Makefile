@@ -8,7 +8,7 @@ quickstart: .venv/.installed
 	$(BIN)/ramet rl @ examples/reverse-words/rl.toml $(ARGS)
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow $(ARGS)

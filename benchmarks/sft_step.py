@@ -24,6 +24,8 @@ BATCH_SIZE = 16
 SEQ_LEN = 2048
 # No weight decay, since TRL spares the norms from it and ramet does not.
 OPTIM = {"lr": 2e-5, "weight_decay": 0.0, "betas1": 0.9, "betas2": 0.999, "max_norm": 1.0}
+# Each side has its micro-batch size chosen. On plain rows, memory counts too, and 400 tokens are about two rows.
+MICRO_BATCH_TOKENS = {"plain": 400, "system": "auto"}
 LOSS_TOLERANCE = 1e-4  # relative: fp32 sums in another order
 
 Conversation = list[dict[str, str]]
@@ -42,9 +44,10 @@ def build_conversations(rows: list[dict[str, str]], opening: Conversation) -> li
     ]
 
 
-def run_ramet(folder: Path, rows: Path, steps: int) -> Run:
+def run_ramet(folder: Path, rows: Path, steps: int, tokens: int | str) -> Run:
     config = {
         "max_steps": steps + 1,
+        "micro_batch_tokens": tokens,
         "output_dir": str(folder),
         "run": {"name": "ramet"},
         "model": {"name": MODEL},
@@ -81,7 +84,7 @@ def run_workload(folder: Path, conversations: list[Conversation], args: argparse
     file.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
     runs = {}
     if args.only != "trl":
-        runs["ramet"] = run_ramet(folder, file, args.steps)
+        runs["ramet"] = run_ramet(folder, file, args.steps, MICRO_BATCH_TOKENS[folder.name])
         print_run("ramet", runs["ramet"])
     if args.only != "ramet":
         for micro_batch in sorted(set(args.trl_micro_batches)):

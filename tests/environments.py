@@ -224,3 +224,14 @@ def paced(seconds):
         return await ask(task, policy)
 
     return Environment(numbered(100), rollout)
+
+
+def looking():
+    """Its tasks hold PIL images."""
+    import PIL.Image
+
+    async def rollout(task, policy):
+        reply = await policy.chat([{"role": "user", "content": [{"type": "image", "image": task["image"]}]}])
+        return reply.token_ids[0] / 100
+
+    return Environment([{"image": PIL.Image.new("RGB", (24, 16), (30 * n, 9, 200))} for n in range(8)], rollout)

@@ -2,9 +2,10 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from ramet.model import load
+from ramet.model.kinds import stock_class
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
@@ -48,8 +49,11 @@ def tokenizer():
 
 def save(folder, family="llama", seed=0, dtype=torch.float32, **overrides):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    sizes = SIZES | FAMILIES.get(family, {}) | overrides
+    if tower := sizes.pop("vision_config", None):
+        sizes = {"text_config": sizes, "vision_config": tower}
+    config = AutoConfig.for_model(family, **sizes)
+    stock_class(config).from_config(config).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
@@ -59,9 +63,11 @@ def ours(folder):
 
 
 def stock(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    return (
+        stock_class(AutoConfig.from_pretrained(folder))
+        .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+        .eval()
+    )
 
 
 def stock_logprobs(model, tokens, temperature=1.0):

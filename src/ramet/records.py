@@ -51,6 +51,29 @@ class Result:
     """For pass@k. Unset, it is whether the reward is at least 1."""
 
 
+@dataclass(frozen=True, eq=False)
+class Image:
+    """An image in a sequence of tokens, as the model's processor prepared it."""
+
+    url: str
+    """A data URL."""
+    digest: str
+    token_ids: list[int]
+    """Those that it takes up."""
+    offsets: Ints
+    """Which of them stand for its parts. The rest are markup."""
+    inputs: Mapping[str, NDArray[Any]]
+    """Of the vision tower."""
+    grid: tuple[int, int] | None
+    """Its height and width in tokens, for a model whose positions have those axes."""
+    start: int = 0
+
+    @property
+    def places(self) -> Ints:
+        """In the sequence. A token elsewhere that has the same id, such as a sampled one, is plain text."""
+        return self.start + self.offsets
+
+
 @dataclass(frozen=True)
 class Request:
     """One completion to sample. The same request to the same weights gives the same tokens."""
@@ -71,6 +94,7 @@ class Request:
     episode_id: str = ""
     group_id: str = ""
     """Where there are several engines, these two decide which one answers."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass
@@ -231,6 +255,7 @@ class Sample:
     """Per target, as in `Completion`."""
     routes: NDArray[np.int16] | None = None
     """As in `Completion`: for every token before the last target, at least."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,10 @@ def test_an_engine_that_cannot_start_ends_the_run_with_its_last_words(model_fold
         ramet.run("rl", rl_config(model_folder, tmp_path, inference=inference, deployment={"num_infer_devices": 1}))
 
 
-@pytest.mark.parametrize(("transport", "blow"), [("collective", signal.SIGKILL), ("filesystem", signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("transport", "blow"),
+    [("collective", signal.SIGKILL), pytest.param("filesystem", signal.SIGSTOP, marks=pytest.mark.slow)],
+)
 def test_a_lost_engine_costs_no_episode_and_comes_back_with_the_current_weights(
     model_folder, tmp_path, transport, blow
 ):

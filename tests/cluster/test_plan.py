@@ -3,7 +3,6 @@
 import pytest
 
 import ramet
-from ramet.launch.cluster.config import DeploymentConfig
 from ramet.launch.cluster.engine_command import engine_command
 from ramet.launch.cluster.plan import plan_processes
 from ramet.launch.commands import launch
@@ -25,7 +24,7 @@ ONE_ENGINE = {"num_infer_devices": 1}
     ],
 )
 def test_each_device_goes_to_one_process(deployment, each, trainers, engines):
-    plan = plan_processes(DeploymentConfig(**deployment), each)
+    plan = plan_processes(load_dict(RLConfig, rl_config("model", ".", deployment=deployment)).deployment, each)
     assert [(place.node, list(place.devices)) for place in plan.trainers + plan.engines] == trainers + engines
 
 

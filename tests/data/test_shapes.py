@@ -166,7 +166,7 @@ def test_a_named_column_must_exist(read, columns, key):
         ({"messages": [USER, {"role": "narrator", "content": "a"}]}, 'message 2.*"narrator" is unknown'),
         ({"messages": [{"content": "a"}]}, 'no "role"'),
         ({"messages": [{"role": "user", "body": "a"}]}, 'If "body" holds the text'),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 'part of type "image_url"'),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, 'part of type "audio"'),
         (with_tool(ADD, "{a: 2"), "arguments of add must be JSON"),
         (with_tool(ADD, [2]), "arguments of add must be an object"),
         ({"messages": [USER], "tools": [{"description": "a"}]}, 'a tool needs a "name"'),

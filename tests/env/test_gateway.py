@@ -208,7 +208,10 @@ async def test_bad_requests_are_refused_by_name_and_reach_no_model(gateway):
         ("messages", ["Hello?"]),
         ("messages", [{"role": "wizard", "content": "Hello?"}]),
         ("messages", [{"role": "user", "content": 3}]),
-        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+        (
+            "messages",
+            [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]}],
+        ),
         ("messages", with_arguments('"\\ud800"')),
         ("messages", with_arguments("[" * 100_000)),
         ("tools", [{"name": "add"}]),

@@ -255,7 +255,7 @@ def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimi
 
 def test_a_healthy_layout_passes(run, rl):
     flags = "--deployment.num_train_devices", "2", "--trainer.model.cp", "2", "--trainer.model.router_replay"
-    outcome = run(rl("gpt_oss"), *LORA, *flags)
+    outcome = run(rl("gpt_oss"), *LORA, *flags, "--deployment.num_infer_devices", "1")
     assert {SAMPLER, FOREST, LAYOUT} <= outcome.passed and not outcome.failed
     assert "2 ranks, dp_replicate 1, cp 2, ep 2" in outcome.text
 

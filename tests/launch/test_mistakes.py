@@ -44,8 +44,7 @@ def test_a_missing_model(refusal, tmp_path):
 
 
 def test_a_layer_kind_that_the_forest_cannot_handle(refusal, tmp_path):
-    folder = tiny.save(tmp_path / "hybrid", "lfm2", layer_types=["conv", "full_attention"])
-    assert "layers of kind conv" in refusal("--model.name", folder)
+    assert "attn_logit_softcapping" in refusal("--model.name", tiny.save(tmp_path / "capped", "gemma2"))
 
 
 def test_an_environment_that_fails_to_import(refusal, tmp_path):

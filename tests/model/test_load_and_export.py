@@ -3,20 +3,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ramet.errors import UserError
-from ramet.model import export, support
+from ramet.model import export, language_model, support
 from tests import tiny
 
 HYBRID = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
 
 
-def test_a_layer_kind_that_the_forest_cannot_handle_is_named(tmp_path):
-    with pytest.raises(UserError, match=r"\(lfm2\) yet: it has layers of kind conv"):
-        tiny.ours(tiny.save(tmp_path, "lfm2", **HYBRID))
-
-
-def test_such_a_layer_is_caught_even_if_the_config_does_not_declare_it(tmp_path):
-    with pytest.raises(UserError, match="a layer kind that we do not know"):
-        support.adopt("hybrid", tiny.stock(tiny.save(tmp_path, "lfm2", **HYBRID)))
+def test_a_layer_that_mixes_tokens_is_refused_if_the_config_does_not_declare_it(tmp_path, monkeypatch):
+    stock = tiny.stock(tiny.save(tmp_path, "lfm2", **HYBRID))
+    monkeypatch.setattr(language_model, "unshared_layers", lambda config: [])
+    with pytest.raises(UserError, match=r"\(lfm2\) yet: .* a layer kind that we do not know"):
+        support.adopt("hybrid", stock)
 
 
 def test_missing_weights_are_refused(tmp_path):

@@ -55,7 +55,8 @@ def turn_sample(turn: Turn, **fields: ArrayLike) -> Sample:
     targets["temperature"], targets["logprob"] = turn.request.temperature, completion.logprobs
     for name, value in fields.items():
         targets[name] = value
-    return Sample(np.array(prompt + completion.token_ids, np.int64), targets, completion.kept, completion.routes)
+    tokens = np.array(prompt + completion.token_ids, np.int64)
+    return Sample(tokens, targets, completion.kept, completion.routes, turn.request.images)
 
 
 def credit(played: Sequence[Play], advantages: Sequence[float]) -> list[Sample]:

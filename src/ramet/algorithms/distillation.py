@@ -46,10 +46,10 @@ class SelfDistillation(OnPolicyDistillation):
         if not isinstance(demonstration := group.task.get(key), str):
             raise UserError(f"{task} has no text under {key!r}, which opsd needs. Set algo.demo_key to its name.")
         messages = _with_system_prefix(self._config.template.replace("{demonstration}", demonstration), turn.messages)
-        prompt = self._renderer.prompt_ids(messages, turn.tools or None, MAX_TEACHER_PROMPT)
+        prompt, images = self._renderer.prompt(messages, turn.tools or None, MAX_TEACHER_PROMPT)
         if prompt is None:
             raise UserError(f"{task} has a demonstration that is far too long.")
-        return replace(turn, request=replace(turn.request, prompt_ids=prompt))
+        return replace(turn, request=replace(turn.request, prompt_ids=prompt, images=images))
 
 
 class Imitation(Algorithm):

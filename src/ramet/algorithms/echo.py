@@ -31,6 +31,8 @@ class Echo(GRPO):
                     targets = np.zeros(len(indices), TARGET)
                     targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, options.alpha
                     if indices:
-                        yield Sample(np.array(prompt, np.int64), targets, routes=turn.completion.routes)
+                        yield Sample(
+                            np.array(prompt, np.int64), targets, None, turn.completion.routes, turn.request.images
+                        )
             replied.add(turn.seat)
             seen.add(tuple(prompt))

@@ -19,6 +19,8 @@ class RendererConfig(Options):
     """A token of the vocabulary that replaces the tokenizer's EOS. It is saved with the model."""
     tool_parser: FormatName | None = None
     """How the model writes tool calls. Unset, it is learnt from the chat template. It is saved with the model."""
+    image_processor: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor, such as `do_image_splitting`. They are saved with the model."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the template. They can also be plain keys of this table: `enable_thinking = false`."""
 
@@ -33,6 +35,8 @@ class RendererConfig(Options):
             if near := get_close_matches(key, cls.model_fields, n=1, cutoff=0.75):
                 raise ValueError(f"has no key {key}. Did you mean {near[0]}? (A template argument can go in args.)")
         own = {key: value for key, value in table.items() if key not in plain}
+        if isinstance(settings := own.get("image_processor"), dict):
+            own["image_processor"] = _typed(settings)
         return own | {"args": {key.replace("-", "_"): value for key, value in (args | _typed(plain)).items()}}
 
     @model_validator(mode="after")
@@ -52,4 +56,7 @@ def _typed(plain: dict[str, Any]) -> dict[str, Any]:
             return text
         return value if isinstance(value, bool | int | float) else text
 
-    return {key: typed(value) if isinstance(value, str) else value for key, value in plain.items()}
+    return {
+        key: typed(value) if isinstance(value, str) else _typed(value) if isinstance(value, dict) else value
+        for key, value in plain.items()
+    }

@@ -10,6 +10,7 @@ from typing import Any
 from ramet.chat.dialect import Dialect
 from ramet.chat.passages import Passage, Span
 from ramet.errors import UserError
+from ramet.records import Image
 
 _Piece = tuple[str, str]
 """The text before it, as far as that matters to the tokenizer, and its own text."""
@@ -21,6 +22,7 @@ _Encoded = tuple[list[int], list[Span]]
 class Marked:
     token_ids: list[int]
     trained: list[bool]
+    images: tuple[Image, ...] = ()
 
 
 class Encoder:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ramet.image_files import is_image_part
 from ramet.records import Message
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -22,7 +23,9 @@ class Form:
 
     def adapt(self, message: Message) -> Message:
         message = {key: value for key, value in message.items() if value is not None}
-        message["content"] = _joined(message.get("content", ""))
+        content = message["content"] = _joined(message.get("content", ""))
+        if isinstance(content, list):
+            message["content"] = [{"type": "image"} if is_image_part(part) else part for part in content]
         if message.get("role") == "assistant":
             reasoning = reasoning_of(message)
             if self.writes_think_tags and not reasoning:

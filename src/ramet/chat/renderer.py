@@ -1,12 +1,14 @@
 """Conversations as tokens, by the model's own chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.dialect import Dialect, learn_dialect
 from ramet.chat.encoding import Encoder, Marked
+from ramet.chat.images import SAVED_SETTINGS, ImagePreparer, expand
 from ramet.chat.omissions import Omissions
 from ramet.chat.packaged import PackagedTemplate
 from ramet.chat.passages import passages
@@ -15,16 +17,21 @@ from ramet.chat.replies import SAVED_PARSER, ReplyParser
 from ramet.chat.template import JinjaTemplate, Template
 from ramet.chat.template_files import read_template
 from ramet.errors import UserError
-from ramet.records import Completion, Message, Reply, Request, Turn
+from ramet.image_files import image_sources
+from ramet.records import Completion, Image, Message, Reply, Request, Turn
 
 __all__ = ["Marked", "Renderer", "build_renderer"]
 
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, stop_ids: frozenset[int] = frozenset(), template: Template | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: frozenset[int] = frozenset(),
+        template: Template | None = None,
+        images: ImagePreparer | None = None,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._images = tokenizer, images
         self.stop_ids: frozenset[int] = (stop_ids | {tokenizer.eos_token_id}) - {None}
         self._template = template or JinjaTemplate(tokenizer, {})
         self._omissions = Omissions()
@@ -35,6 +42,31 @@ class Renderer:
     def require_template(self) -> None:
         """Raise now what rendering messages would raise for a model with no chat template."""
         self._template.require()
+
+    @property
+    def images(self) -> ImagePreparer:
+        if self._images is None:
+            raise UserError(f"The messages have an image, and ramet shows none to {self.tokenizer.name_or_path}.")
+        return self._images
+
+    def prompt(
+        self, messages: list[Message], tools: list[Any] | None, limit: int, earlier: Sequence[Turn] = ()
+    ) -> tuple[list[int] | None, tuple[Image, ...]]:
+        """As `prompt_ids`, with the tokens of the messages' images, which must be data URLs."""
+        if not (urls := image_sources(messages)):
+            return self.prompt_ids(messages, tools, limit, [turn for turn in earlier if not turn.request.images]), ()
+        preparer = self.images
+        earlier = [t for t in earlier if [image.url for image in t.request.images] == urls[: len(t.request.images)]]
+        if (ids := self.prompt_ids(messages, tools, limit, earlier)) is None:
+            return None, ()
+        pasts = [(turn.request.prompt_ids + turn.completion.token_ids, turn.request.images) for turn in earlier]
+        continued = (past for past in pasts if ids[: len(past[0])] == past[0])
+        past, shown = max(continued, key=lambda past: len(past[0]), default=([], ()))
+        sizes = accumulate(len(preparer.prepare(url).token_ids) for url in urls)
+        if any(size > limit for size in sizes):  # before the rest are processed
+            return None, ()
+        ids, added, _ = expand(ids, len(past), urls[len(shown) :], preparer)
+        return ids, (*shown, *added)
 
     def prompt_ids(
         self, messages: list[Message], tools: list[Any] | None, limit: int, earlier: Sequence[Turn] = ()
@@ -94,7 +126,16 @@ class Renderer:
         def render(part: list[Message], prompt: bool) -> str:
             return self._template.render(part, tools or None, prompt, args)
 
-        return self._encoder.encode(passages(render, self._dialect, adapted, roles, self._omissions))
+        if image_sources([message for message in messages if message.get("role") in roles]):
+            raise UserError("A message that loss_mask trains has an image. Only text can be trained.")
+        sequences = self._encoder.encode(passages(render, self._dialect, adapted, roles, self._omissions))
+        if not image_sources(messages):
+            return sequences
+        last = max(
+            (place for place, message in enumerate(messages) if message.get("role") in roles), default=len(messages)
+        )
+        urls = image_sources(messages[: last + 1] if roles == {"assistant"} else messages)
+        return [self._with_images(sequence, urls, sequence is sequences[-1]) for sequence in sequences]
 
     def text_sequence(self, text: str) -> Marked:
         """Plain text, all trained, with one BOS if the tokenizer adds any, and one EOS."""
@@ -110,6 +151,12 @@ class Renderer:
 
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _with_images(self, sequence: Marked, urls: list[str], last: bool) -> Marked:
+        """A conversation's last sequence has all its images, and the others its first few."""
+        shown = urls if last else urls[: sequence.token_ids.count(self.images.token_id)]
+        ids, images, origins = expand(sequence.token_ids, 0, shown, self.images)
+        return Marked(ids, [sequence.trained[origin] for origin in origins], tuple(images))
 
     def _adapted(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
         dialect = self._dialect
@@ -153,8 +200,18 @@ class Renderer:
         return Prompts(self.tokenizer, self._dialect, render, lambda: self._encoder, self._parser)
 
 
-def build_renderer(config: RendererConfig, tokenizer: Any, stop_ids: frozenset[int]) -> Renderer:
-    """`chat_template`, `eos_token` and `tool_parser` are set on the tokenizer, which then saves them."""
+def build_renderer(
+    config: RendererConfig,
+    tokenizer: Any,
+    stop_ids: frozenset[int],
+    preparer: Callable[[Any], ImagePreparer] | None = None,
+) -> Renderer:
+    """What the config supplies is set on the tokenizer, which then saves it. `preparer` takes that tokenizer."""
+    if config.image_processor:
+        if preparer is None:
+            raise UserError(f"renderer.image_processor is set, and {tokenizer.name_or_path} is shown no images.")
+        tokenizer.init_kwargs[SAVED_SETTINGS] = tokenizer.init_kwargs.get(SAVED_SETTINGS, {}) | config.image_processor
+    images = preparer and preparer(tokenizer)
     if config.eos_token is not None:
         if config.eos_token not in tokenizer.get_vocab():
             raise UserError(
@@ -170,8 +227,8 @@ def build_renderer(config: RendererConfig, tokenizer: Any, stop_ids: frozenset[i
         packaged = PackagedTemplate(config, tokenizer)
         return Renderer(tokenizer, stop_ids | packaged.stop_ids, packaged)
     if not (tokenizer.chat_template or config.args):
-        return Renderer(tokenizer, stop_ids)
+        return Renderer(tokenizer, stop_ids, images=images)
     template = JinjaTemplate(tokenizer, config.args)
     if config.chat_template or config.args:
         template.check()
-    return Renderer(tokenizer, stop_ids, template)
+    return Renderer(tokenizer, stop_ids, template, images)

@@ -26,6 +26,8 @@ class ColumnsConfig(Options):
     """A system prompt, put before the conversation."""
     tools: str | None = None
     """The tools that the assistant may call."""
+    images: str | Literal[False] | None = None
+    """An image, or a list of them. `false` ignores a column called `image` or `images`."""
     renderer: dict[str, str] = Field(default_factory=dict)
     """Template argument = column. A `reasoning_effort` column is passed without being named here."""
 

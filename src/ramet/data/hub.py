@@ -16,6 +16,7 @@ from ramet.errors import UserError
 class DatasetRows(Rows):
     def __init__(self, name: str, dataset: datasets.Dataset) -> None:
         self.name, self.columns = name, list(dataset.column_names)
+        self.folder = folder if (folder := Path(name.rpartition("[")[0] or name)).is_dir() else None
         self._dataset = dataset.with_format("arrow")
 
     def __len__(self) -> int:

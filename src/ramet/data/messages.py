@@ -5,6 +5,7 @@ from typing import Any
 
 from ramet.data.tools import canonical_calls
 from ramet.data.values import BadRow, brief, folded, parsed
+from ramet.image_files import PART_TYPES, image_part, is_image_part, source_of
 from ramet.records import Message
 
 _ROLES = {
@@ -87,11 +88,15 @@ def _reasoning_among(others: dict[str, Any]) -> str | None:
     return next((others[key] for key in ("reasoning", "thinking") if isinstance(others.get(key), str)), None)
 
 
-def _content(value: Any, role: str) -> str:
+def _content(value: Any, role: str) -> str | list[dict[str, Any]]:
     if value is None:
         return ""
     if role == "tool" and not isinstance(value, str) and not _is_parts(value):
         return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list) and any(map(is_image_part, value)):
+        return [
+            image_part(source_of(p)) if is_image_part(p) else {"type": "text", "text": _part_text(p)} for p in value
+        ]
     if isinstance(value, list):
         return "".join(map(_part_text, value))
     return as_text(value, "the content")
@@ -99,7 +104,7 @@ def _content(value: Any, role: str) -> str:
 
 def _is_parts(value: Any) -> bool:
     """A tool's result may be any JSON, even a list of objects with a "type" of their own."""
-    kinds = (*_TEXT_PARTS, "image", "image_url", "input_image")
+    kinds = (*_TEXT_PARTS, *PART_TYPES)
     return isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in value)
 
 
@@ -108,7 +113,7 @@ def _part_text(part: Any) -> str:
         return part
     kind = part.get("type", "text") if isinstance(part, dict) else "text"
     if kind not in _TEXT_PARTS:
-        raise BadRow(f"the content has a part of type {brief(kind)}. Only text is supported.")
+        raise BadRow(f"the content has a part of type {brief(kind)}. Only text and images are supported.")
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         raise BadRow(f'a part of the content needs a "text", but is {brief(part)}.')
     return part["text"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ramet.data.config import ColumnsConfig
+from ramet.data.images import IMAGE_COLUMNS, place_images
 from ramet.data.messages import as_text, canonical_messages
 from ramet.data.table import Rows
 from ramet.data.tools import canonical_tools
@@ -35,6 +36,7 @@ _USUAL_COLUMNS = {name: (name,) for shape in _SHAPES for name in shape} | {
     "input": ("input",),
     "history": ("history",),
     "system": ("system",),
+    "images": IMAGE_COLUMNS,
     "tools": ("tools", "tool_defs"),
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
@@ -49,7 +51,7 @@ def expected_columns(config: ColumnsConfig) -> list[str]:
 
 
 def _named_columns(config: ColumnsConfig) -> dict[str, str]:
-    return config.model_dump(exclude={"renderer"}, exclude_none=True)
+    return {name: column for name, column in config if isinstance(column, str)}
 
 
 def _allowed_shapes(named: dict[str, str]) -> list[tuple[str, ...]]:
@@ -61,10 +63,12 @@ class ExampleReader:
     """Reads one table's rows, which may differ in shape."""
 
     def __init__(self, rows: Rows, config: ColumnsConfig) -> None:
-        self.rows = rows
+        self.rows, self._folder = rows, rows.folder
         named = _named_columns(config)
         self._shapes = _allowed_shapes(named)
         self._columns = {name: self._find_named(column, name) for name, column in named.items()}
+        if config.images is False:
+            self._columns["images"] = []
         self._arguments = {
             name: self._find_named(column, f"renderer.{name}") for name, column in config.renderer.items()
         }
@@ -78,9 +82,12 @@ class ExampleReader:
         with blaming(origin):
             fields = self._pick(row, self._columns)
             shape = self._shape(fields, row)
+            if shape == ("text",) and fields.get("images"):
+                raise BadRow("plain text cannot have an image. Make it a completion, or set columns.images = false.")
             if shape == ("text",):
                 return Example(origin, text=as_text(fields["text"], self._label("text")))
             messages = self._with_system(self._conversation(shape, fields), fields.get("system"))
+            messages = place_images(messages, fields.get("images"), self._folder)
             tools = canonical_tools(fields.get("tools")) or None
             return Example(origin, messages, tools=tools, template_args=self._template_args(fields, row))
 

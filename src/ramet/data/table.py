@@ -19,6 +19,8 @@ class Rows(ABC):
     """A table of plain dicts, any of which is read in constant time."""
 
     name: str
+    folder: Path | None
+    """What a path in a row is relative to. None for a dataset on the hub."""
     columns: list[str]
     """The keys that any row has."""
     untyped: bool = False
@@ -57,6 +59,7 @@ class SpooledRows(Rows):
         self, name: str, files: list[Path], read: Callable[[Path], Iterator[tuple[int, Row]]], *, untyped: bool
     ) -> None:
         self.name, self.untyped, self._files = name, untyped, files
+        self.folder = Path(name) if Path(name).is_dir() else Path(name).parent
         self._file_starts: list[int] = []
         self._lines, self._offsets = array("Q"), array("Q", [0])
         columns: dict[str, None] = {}

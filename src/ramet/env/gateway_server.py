@@ -11,6 +11,7 @@ from ramet.env.attempt import Attempt, EpisodeOver, PromptTooLong
 from ramet.env.openai_format import ChatRequest, completion, context_overflow, event_stream, model_list
 from ramet.env.wire import Chat
 from ramet.errors import UserError
+from ramet.image_files import image_sources, is_web_url
 from ramet.records import Reply
 from ramet.web.api_error import ApiError
 from ramet.web.serving import bearer_key, json_app, read_body, while_connected
@@ -35,7 +36,10 @@ def gateway_app(find_caller: Callable[[str], "Caller | None"]) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         attempt, seat, model = caller_of(request)
         asked = ChatRequest.read(await read_body(request))
-        calls = (_reply(attempt, asked.chat(seat, model)) for _ in range(asked.n or 1))
+        chat = asked.chat(seat, model)
+        if any(map(is_web_url, image_sources(chat.messages))):  # an agent's sandbox must not reach out through us
+            raise ApiError(400, "messages: an image must be sent as a data URL.", "invalid_value", "messages")
+        calls = (_reply(attempt, chat) for _ in range(asked.n or 1))
         replies = await while_connected(request, asyncio.gather(*calls))  # a reply that nobody read is not trained
         whole = completion(asked, replies, asked.model or model or "policy")
         if asked.stream:

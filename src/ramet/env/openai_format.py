@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from ramet.chat.messages import REASONING_KEYS
 from ramet.env.wire import Chat
+from ramet.image_files import image_part, is_data_url, is_image_part, is_web_url, source_of
 from ramet.json_values import as_json
 from ramet.records import Message, Reply
 from ramet.web.api_error import ApiError, parse_body
@@ -75,11 +76,19 @@ class _ToolCall(BaseModel):
     function: _Function
 
 
+def _part(part: Any) -> Json:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if is_image_part(part) and (is_data_url(url := source_of(part)) or is_web_url(url)):
+        return image_part(url)
+    raise ValueError('a part must be of type "text", or "image_url" with a URL')
+
+
 class _Message(BaseModel):
     """Clients send back what their own classes add to a message (`refusal`, a call's `index`), which is dropped."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: str | list[Json] | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
@@ -92,9 +101,8 @@ class _Message(BaseModel):
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError('only parts of type "text" are supported')
-        return "".join(part["text"] for part in content)
+        parts = [_part(part) for part in content]
+        return parts if any(map(is_image_part, parts)) else "".join(part["text"] for part in parts)
 
     def plain(self) -> Message:
         role = "system" if self.role == "developer" else self.role  # most templates know only the older name

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -5,6 +6,7 @@ from typing import Any, Self
 
 from ramet.env.tool_schemas import tool_schema
 from ramet.env.wire import Chat, Rollout
+from ramet.image_files import image_sources, with_data_urls
 from ramet.json_values import as_json
 from ramet.records import DEFAULT_SEAT, Message, Reply
 
@@ -57,4 +59,7 @@ class Policy:
             raise ValueError("stop must be a string or a list of strings, none of them empty")
         cap = None if max_completion_tokens is None else int(max_completion_tokens)
         schemas = [tool_schema(tool) for tool in tools or ()]
-        return await self._ask(Chat(as_json(list(messages)), schemas, cap, stops, train, self._seat, self._model))
+        own = [dict(message) for message in messages]
+        if image_sources(own):
+            own = await asyncio.to_thread(with_data_urls, own)
+        return await self._ask(Chat(as_json(own), schemas, cap, stops, train, self._seat, self._model))

@@ -85,7 +85,7 @@ class Worker:
     async def close(self) -> None:
         """Hang up, give the worker time to leave by itself, and then kill whatever is left of it."""
         self._channel.close()
-        await self._watch
+        await asyncio.shield(self._watch)  # a caller that is cancelled must not leave the worker unwatched
 
     def _spawn(self, connection: socket.socket, log: Path) -> None:
         with tempfile.TemporaryFile() as page, log.open("ab") as output:

@@ -25,12 +25,11 @@ SUMMARY = "summary.json"
 
 
 def check(config: EvalConfig, offline: bool, thorough: bool) -> list[str]:
-    if thorough:
-        check_sources(lambda logs: eval_sources(config, config.seed, logs))
+    skipped = check_sources(lambda logs: eval_sources(config, config.seed, logs), offline) if thorough else []
     if not config.client.base_url:
-        return check_models([config.model.name, *config.local_frozen_models], config.seq_len, offline)
+        return skipped + check_models([config.model.name, *config.local_frozen_models], config.seq_len, offline)
     read_key(config.client.api_key_var)
-    skipped = check_models(config.local_frozen_models, config.seq_len, offline)
+    skipped += check_models(config.local_frozen_models, config.seq_len, offline)
     return [*skipped, f"that the endpoint answers, and serves {config.model.name}"]
 
 

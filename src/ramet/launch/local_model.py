@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from ramet.model import export, files, load
 from ramet.model.adapter import base_folder
 from ramet.model.config import TrainerModelConfig
 from ramet.model.device import Device
+from ramet.model.image_processor import ImageProcessor
+from ramet.model.kinds import sees_images
 from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sample, StepResult
 from ramet.sample.embedded import EmbeddedSampler
@@ -29,8 +32,9 @@ def trained_origin(config: TrainingConfig, checkpoint: Path | None) -> Path:
 
 
 def load_renderer(name: str, origin: Path, config: RendererConfig, context: int) -> Renderer:
-    stop_ids = load.load_stop_ids(origin, load.load_config(name, origin, context))
-    return build_renderer(config, load.load_tokenizer(name, origin), stop_ids)
+    description = load.load_config(name, origin, context)
+    preparer = partial(ImageProcessor, origin, description) if sees_images(description) else None
+    return build_renderer(config, load.load_tokenizer(name, origin), load.load_stop_ids(origin, description), preparer)
 
 
 class LocalModel:

@@ -78,17 +78,29 @@ def _check_vllm(config: TrainingConfig) -> None:
             "Training with top_p or top_k needs the sets that were kept. vLLM then wants a top_k in every request, "
             "so set one for every source that is not greedy, those of evaluation too."
         )
+    if config.renderer.image_processor:
+        raise UserError("Only ramet's own engines take images yet. Leave out [inference.vllm].")
     program = config.inference.vllm_command[0]
     if not config.slurm and not shutil.which(program):  # a job's pre_run_command may provide it
         raise UserError(f"{program} is not found. Install vLLM in its own environment, and set inference.vllm_command.")
 
 
-def check_sources(build: Callable[[Path], list[Source]]) -> None:
-    """That each environment loads and has a task. `build` takes the stem of the workers' logs."""
+def is_on_the_hub(data: str) -> bool:
+    return not Path(data).exists() and not Path(data).suffix
+
+
+def check_sources(build: Callable[[Path], list[Source]], offline: bool) -> list[str]:
+    """That each environment loads and has a task. `build` takes the stem of their logs. Returns what it skipped."""
+
+    def needs_the_hub(source: Source) -> bool:
+        return source.config.env.id == "dataset" and is_on_the_hub(source.config.env.args["name"])
 
     async def start_and_close(sources: list[Source]) -> None:
         async with started(sources):
             pass
 
     with tempfile.TemporaryDirectory() as logs:
-        run_to_completion(start_and_close(build(Path(logs, "check"))))
+        sources = build(Path(logs, "check"))
+        skipped = [source for source in sources if offline and needs_the_hub(source)]
+        run_to_completion(start_and_close([source for source in sources if source not in skipped]))
+    return [f"the rows of source {source.name!r}, which are on the hub" for source in skipped]

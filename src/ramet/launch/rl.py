@@ -30,7 +30,9 @@ def check(config: RLConfig, offline: bool, thorough: bool) -> list[str]:
     settings = config.orchestrator
     skipped = check_layout(config) + check_deployment(config)
     if thorough:
-        check_sources(lambda logs: [*train_sources(config, logs), *eval_sources(settings.eval, config.seed, logs)])
+        skipped += check_sources(
+            lambda logs: [*train_sources(config, logs), *eval_sources(settings.eval, config.seed, logs)], offline
+        )
     for part in (*settings.algorithms.values(), config.trainer.loss):
         if path := getattr(part, "import_path", None):
             import_object(path)

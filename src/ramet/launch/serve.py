@@ -66,7 +66,9 @@ async def _serve(config: ServeConfig, listener: socket.socket, stop: Stop) -> No
             routing.recorded = bool(routing.layers)
             await model.sampler.publish(AS_LOADED)
             receiver = Receiver(model.language_model)
-            service = Service(model.name, config.seq_len, model.renderer, model.sampler, model, receiver)
+            service = Service(
+                model.name, config.seq_len, model.renderer, model.sampler, model, receiver, config.server.image_hosts
+            )
             print(f"Serving {model.name} at {url_of(listener)}/v1", flush=True)
             closed = asyncio.Event()
             serving = asyncio.create_task(serve(server_app(service, config.key), listener, closed))

@@ -1,14 +1,13 @@
 """`ramet sft`: putting the parts together."""
 
 from contextlib import AsyncExitStack, aclosing
-from pathlib import Path
 
 from ramet.data.config import DataConfig
 from ramet.data.examples import Examples, open_examples
 from ramet.launch.cast import Cast
 from ramet.launch.config import SFTConfig
 from ramet.launch.loop import Measurement, TrainingLoop
-from ramet.launch.preflight import check_deployment, check_layout, check_models, check_sources
+from ramet.launch.preflight import check_deployment, check_layout, check_models, check_sources, is_on_the_hub
 from ramet.launch.stopping import Stop
 from ramet.monitor.checkpoints import latest_checkpoint
 from ramet.monitor.monitor import Monitor
@@ -24,9 +23,9 @@ FAKE_VOCABULARY = 256
 def check(config: SFTConfig, offline: bool, thorough: bool) -> list[str]:
     skipped = check_deployment(config)
     if thorough:
-        check_sources(lambda logs: eval_sources(config.eval, config.seed, logs))
+        skipped += check_sources(lambda logs: eval_sources(config.eval, config.seed, logs), offline)
         for data in [config.data, config.val.data] if config.val else [config.data]:
-            if offline and data.name and not Path(data.name).exists() and not Path(data.name).suffix:
+            if offline and data.name and is_on_the_hub(data.name):
                 skipped.append(f"the rows of {data.name}, which is on the hub")
             else:
                 _checked_examples(data, config.seed)

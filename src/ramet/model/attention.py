@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -25,6 +26,19 @@ class Layout(Protocol):
         """query [1, H, N, D], key and value [1, H_kv, N, D] -> [1, N, H, D]"""
 
 
+@dataclass
+class OnePath:
+    """In place of a layout: the tokens are one sequence, which the stock layers mix in their own way."""
+
+    remembers: bool = False
+    """Whether a later pass goes on where this one ends."""
+    state: Any = None
+    """The stock model's cache, which we never look into."""
+    length: int = 0
+    """How many tokens it holds."""
+
+
+@torch.compiler.disable
 def _attention(
     module: nn.Module,
     query: Tensor,

@@ -1,6 +1,7 @@
-"""The decoder's blocks: the unit of activation checkpointing, and where adapters go."""
+"""The decoder's blocks: the unit of activation checkpointing and of compiling, and where adapters go."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.errors import UserError
+from ramet.model.config import ActivationCheckpointConfig
 
 
 def blocks(stock: Any) -> dict[str, nn.Module]:
@@ -27,14 +29,26 @@ def blocks(stock: Any) -> dict[str, nn.Module]:
     return found
 
 
-def checkpoint_activations(stock: Any, freq: int) -> None:
+def checkpoint_activations(stock: Any, config: ActivationCheckpointConfig) -> None:
     """transformers' own switch acts only in training mode, which would also turn dropout on."""
-    for block in list(blocks(stock).values())[::freq]:
+    for block in list(blocks(stock).values())[:: config.freq]:
         # A wrapper module would rename the parameters. This also leaves the block's hooks out of the second pass.
-        block.forward = partial(_recomputed, block.forward)
+        block.forward = partial(_recomputed, block.forward, config.offload)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def compile_blocks(stock: Any) -> None:
+    """Attention, routers and experts stay outside the graphs, so these depend on a forest only by its length."""
+    for block in blocks(stock).values():
+        block.forward = partial(_compiled_in_training, torch.compile(block.forward, dynamic=True), block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+    with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if offload else nullcontext():
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _compiled_in_training(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A length of 1, as of an idle rank, would be a graph of its own."""
+    return (compiled if torch.is_grad_enabled() and args[0].shape[1] > 1 else eager)(*args, **kwargs)

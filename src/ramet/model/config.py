@@ -1,7 +1,7 @@
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ramet.options import Location, Marker, Options
 
@@ -48,6 +48,8 @@ def target_pattern(target: str) -> re.Pattern[str]:
 class ActivationCheckpointConfig(Options):
     freq: int = Field(1, ge=1)
     """One block in every `freq` is computed again in the backward pass, and keeps only its input."""
+    offload: bool = False
+    """That input waits in the host's memory."""
 
 
 class TrainerModelConfig(Options):
@@ -71,6 +73,24 @@ class TrainerModelConfig(Options):
     """In RL, the trainer uses the experts that the sampler chose, with its own gate weights."""
     force_balanced_routing: bool = False
     """The experts take turns, whatever the router says. For benchmarks only: it is not the model."""
+    experts_backend: Literal["auto", "grouped_mm", "batched_mm", "sonicmoe"] = "auto"
+    """`auto` is ramet's grouped products. The others are transformers' own, and take no LoRA."""
+    freeze_vision_tower: bool = True
+    """With what joins it to the decoder. LoRA always freezes it."""
+    attn: Literal["auto", "portable"] = "auto"
+    """`auto` is FlexAttention on a GPU. `portable` is what a CPU uses."""
+    compile: bool = False
+    """`torch.compile` each block of the trainer."""
+    fp8: bool = False
+    """The linear layers of the trainer's blocks multiply in FP8, by torchao."""
+    fp32_lm_head: bool = False
+    """Logits are computed in fp32, whatever the compute dtype."""
+
+    @model_validator(mode="after")
+    def _lora_has_its_own_layers(self) -> Self:
+        if self.lora and (self.fp8 or self.experts_backend != "auto"):
+            raise ValueError(f"lora cannot go with {'fp8' if self.fp8 else 'experts_backend'}.")
+        return self
 
 
 class ExportConfig(Options):

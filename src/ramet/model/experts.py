@@ -12,9 +12,12 @@ from ramet.model.mesh import exchange
 IMPLEMENTATION = "ramet"
 
 
+@torch.compiler.disable
 def _experts(experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
     """hidden [N, D], chosen and gates [N, k] -> [N, D]"""
     experts.chosen = chosen
+    if experts.backend != "auto" and not experts.ep_group:
+        return _by_transformers(experts, hidden, chosen, gates).to(hidden.dtype)
     ids, order = chosen.flatten().sort(stable=True)
     rows = hidden[order // chosen.shape[1]]
     if torch.is_autocast_enabled(rows.device.type):
@@ -41,11 +44,24 @@ def _through_their_ranks(experts: Any, rows: Tensor, counts: Tensor, group: Proc
 
 def _through_own_experts(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     """`rows` are sorted by expert. Even with none, every weight gets a gradient, so all ranks reduce the same ones."""
+    if experts.backend != "auto" and len(rows):
+        ids = torch.arange(len(counts), device=rows.device).repeat_interleave(counts, output_size=len(rows))
+        return _by_transformers(experts, rows, ids[:, None], rows.new_ones(len(rows), 1))
     if experts.has_gate:
         inner = experts._apply_gate(_project(experts, "gate_up_proj", rows, counts))
     else:
         inner = experts.act_fn(_project(experts, "up_proj", rows, counts))
     return _project(experts, "down_proj", inner, counts)
+
+
+def _by_transformers(experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+    """Its kernels know neither autocast nor ranks, so they are shown this rank's experts in the compute dtype."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    weights = {name: weight.to(dtype) for name, weight in experts._parameters.items()}
+    own = object.__new__(type(experts))
+    vars(own).update(vars(experts), _parameters=weights, num_experts=len(experts.down_proj))
+    return ExpertsInterface()[experts.backend](own, hidden.to(dtype), chosen, gates)
 
 
 def _project(experts: Any, name: str, rows: Tensor, counts: Tensor) -> Tensor:

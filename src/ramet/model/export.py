@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ramet.durable import whole_folder, write_json
 from ramet.model import load, lora, tensor_store
 from ramet.model.adapter import Adapter, base_folder
 from ramet.model.files import description_folder
+from ramet.model.image_processor import save_processor
 from ramet.model.language_model import LanguageModel
 from ramet.model.original_names import RECORD as NAMES_RECORD
 from ramet.model.original_names import match_names, original_names
@@ -41,16 +42,17 @@ def export(
     """`origin` is the folder that the model was loaded from. `stop_ids` are added to those that end generation."""
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for part in (original_weights(model), _unused_tensors(model, origin)):
-            for name, tensor in part:
-                yield name, tensor.to("cpu", getattr(torch, dtype) if tensor.is_floating_point() else None)
+        yield from ((name, tensor.cpu()) for name, tensor in original_weights(model, getattr(torch, dtype)))
+        for name, tensor in _unused_tensors(model, origin):
+            yield name, tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
 
     factors = {key: gathered(tensor) for key, tensor in load.checkpoint_weights(model).items()} if model.adapter else {}
     if model.mesh.rank:  # it only helps to gather
-        deque(original_weights(model), maxlen=0)
+        deque(original_weights(model, getattr(torch, dtype)), maxlen=0)
         return
     with whole_folder(folder) as draft:
         _write_config(model, tokenizer, draft, dtype, stop_ids)
+        save_processor(origin, tokenizer, draft)
         write_shards(model, tensors(), draft)
         if model.adapter:
             write_adapter(model.adapter, factors, draft / "adapter", "float32")
@@ -77,6 +79,7 @@ def describe(
 ) -> None:
     """All that a checkpoint needs beside the weights: to stand without the original model, or under LoRA to find it."""
     _write_config(model, tokenizer, folder, "float32", stop_ids)
+    save_processor(origin, tokenizer, folder)
     if model.adapter:
         model.adapter.write(folder)
         return
@@ -85,16 +88,28 @@ def describe(
         save_file(unused, folder / UNUSED)
 
 
-def original_weights(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
-    return (item for layer in original_layers(model) for item in layer.items())
+def original_weights(model: LanguageModel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    return (item for layer in original_layers(model, dtype) for item in layer.items())
 
 
-def original_layers(model: LanguageModel) -> Iterator[dict[str, Tensor]]:
+def original_layers(
+    model: LanguageModel, dtype: torch.dtype, stays_fp32: Callable[[str, Tensor], bool] = lambda *_: False
+) -> Iterator[dict[str, Tensor]]:
     """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
+    strict = model.stock._keep_in_fp32_modules_strict or ()  # such as the bias that decides between experts
+
+    def cast(name: str, tensor: Tensor) -> Tensor:
+        stays = not tensor.is_floating_point() or stays_fp32(name, tensor) or any(re.search(p, name) for p in strict)
+        return tensor if stays else tensor.to(dtype)
+
+    def published(layer: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        # Cast first, which halves what is gathered, unless an adapter is still to be added.
+        whole = {name: gathered(tensor if model.adapter else cast(name, tensor)) for name, tensor in layer}
+        merged = {name: cast(name, tensor) for name, tensor in lora.merged(model.stock, whole).items()}
+        return revert_weight_conversion(model.stock, merged)
+
     named = ((key.removeprefix("model."), tensor) for key, tensor in load.whole_weights(model).items())
-    for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-        whole = {name: gathered(tensor) for name, tensor in layer}
-        yield revert_weight_conversion(model.stock, lora.merged(model.stock, whole))
+    return (published(layer) for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]))
 
 
 def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:

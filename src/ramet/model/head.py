@@ -1,6 +1,7 @@
 """The output head, run only where a target is, and in chunks: logits never exist for a whole batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,20 +38,34 @@ class Scores(NamedTuple):
 
 class Head:
     def __init__(self, linear: nn.Linear, config: Any) -> None:
-        self.linear = linear
+        self.linear, self.fp32 = linear, False
         # Granite divides its logits, and Cohere multiplies them.
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.linear(hidden).float()
+        if self.fp32 and not _computes_in_fp32(hidden):
+            with torch.autocast(hidden.device.type, enabled=False):
+                logits = nn.functional.linear(*self._operands(hidden))
+        else:
+            logits = self.linear(hidden).float()
         return logits if self.scale == 1 else logits * self.scale
 
     def score(self, hidden: Tensor, targets: HeadTargets, token_loss: TokenLoss | None = None) -> Scores:
         """With `token_loss`, the result's `loss` has a gradient. The log-probabilities never have one."""
         scales = (self.scale / targets.temperatures)[:, None]
-        weight, bias = self.linear.weight, self.linear.bias
         learn = token_loss is not None and torch.is_grad_enabled()
-        return Scores(*_ChunkedHead.apply(hidden[targets.nodes], weight, bias, scales, targets, token_loss, learn))
+        with torch.autocast(hidden.device.type, enabled=False) if self.fp32 else nullcontext():
+            return Scores(
+                *_ChunkedHead.apply(*self._operands(hidden[targets.nodes]), scales, targets, token_loss, learn)
+            )
+
+    def _operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        weight, bias = self.linear.weight, self.linear.bias
+        return (
+            (hidden.float(), weight.float(), None if bias is None else bias.float())
+            if self.fp32
+            else (hidden, weight, bias)
+        )
 
 
 def _chunks(targets: HeadTargets, size: int) -> Iterator[tuple[slice, slice]]:

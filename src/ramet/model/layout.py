@@ -55,6 +55,8 @@ def plan_layout(ranks: int, options: TrainerModelConfig, model: Mapping[str, Any
 
 def count_experts(model: Mapping[str, Any]) -> int:
     text = model.get("text_config") or model
+    if "moe" not in (text.get("layers_block_type") or ["moe"]):  # Nemotron-H names a count all the same
+        return 0
     return next((text[key] for key in EXPERT_COUNT_KEYS if text.get(key)), 0)
 
 

@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer, from a model folder or one of our checkpoints."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,16 +11,17 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ramet.errors import UserError
 from ramet.model import lora, support, tensor_store
 from ramet.model.adapter import Adapter
-from ramet.model.blocks import checkpoint_activations
+from ramet.model.blocks import checkpoint_activations, compile_blocks
 from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.files import description_folder, is_checkpoint
+from ramet.model.kinds import stock_class
 from ramet.model.language_model import LanguageModel
-from ramet.model.layout import EXPERT_COUNT_KEYS
+from ramet.model.layout import count_experts
 from ramet.model.original_names import match_names, original_names
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,10 @@ def load_config(name: str, folder: Path, seq_len: int) -> Any:
 
 def load_tokenizer(name: str, folder: Path) -> Any:
     with naming(name):
-        return AutoTokenizer.from_pretrained(description_folder(folder), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(description_folder(folder), trust_remote_code=False)
+        if (file := description_folder(folder) / "chat_template.json").is_file():  # a processor's, which knows images
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return tokenizer
 
 
 def load_stop_ids(folder: Path, config: Any) -> frozenset[int]:
@@ -67,7 +72,7 @@ def prepare_for_training(
     model: LanguageModel, name: str, folder: Path, options: TrainerModelConfig, objective: Objective, seed: int
 ) -> None:
     routing = model.routing
-    if not routing.layers and any(getattr(model.stock.config, key, None) for key in EXPERT_COUNT_KEYS):
+    if not routing.layers and count_experts(model.stock.config.to_dict()):
         logger.warning("The experts of %s are of a kind that ramet does not see, so no MoE option acts on them.", name)
     routing.configure(options, objective)
     if objective == "rl" if options.freeze_moe_router == "auto" else options.freeze_moe_router:
@@ -76,8 +81,26 @@ def prepare_for_training(
     if options.lora:
         lora.attach(model.stock, options.lora, seed)
         model.adapter = Adapter.on(name, folder, options.lora)
+    if model.vision and (options.freeze_vision_tower or options.lora):
+        model.vision.freeze()
+    _speed_up(model, options)
     if options.ac:
-        checkpoint_activations(model.stock, options.ac.freq)
+        checkpoint_activations(model.stock, options.ac)
+
+
+def _speed_up(model: LanguageModel, options: TrainerModelConfig) -> None:
+    model.head.fp32 = options.fp32_lm_head
+    model.flex_attention = options.attn == "auto"
+    for layer in model.routing.layers:
+        layer.experts.backend = options.experts_backend
+    if options.fp8:
+        try:
+            from ramet.model.fp8 import use_fp8
+        except ImportError:
+            raise UserError("fp8 needs torchao: pip install 'ramet[fp8]'") from None
+        use_fp8(model.stock)
+    if options.compile:
+        compile_blocks(model.stock)
 
 
 def load_unmerged(checkpoint: Path) -> LanguageModel:
@@ -120,7 +143,7 @@ def _merged_stock(name: str, folder: Path, config: Any) -> Any:
 
 
 def _from_pretrained(name: str, folder: Path, config: Any) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = stock_class(config).from_pretrained(
         folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     stock, report = loaded
@@ -134,7 +157,7 @@ def _from_checkpoint(folder: Path, config: Any) -> Any:
         stock = _merged_stock(adapter.base, adapter.find_base(folder), config)
         lora.attach(stock, adapter.lora, seed=0)
     else:
-        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        stock = stock_class(config).from_config(config, dtype=torch.float32)
         match_names(stock, original_names(folder))
     stock.generation_config = load_generation_config(folder) or stock.generation_config
     tensor_store.load_into(folder, _adapter_only(weights(stock)) if adapter else weights(stock))

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from ramet.errors import UserError
 from ramet.model import load, lora, support, tensor_store
 from ramet.model.adapter import Adapter
 from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.files import is_checkpoint
+from ramet.model.kinds import stock_class, unshared_layers
 from ramet.model.language_model import LanguageModel
 from ramet.model.mesh import Mesh
 from ramet.model.norms import swap_norms
@@ -29,9 +29,13 @@ def load_sharded(
     """All ranks must call this together."""
     if Adapter.read(folder):
         raise UserError(f"{name} is a LoRA checkpoint. For several devices, merge it first: ramet export {name}")
+    if mesh.cp_group and (kinds := unshared_layers(config)):
+        raise UserError(
+            f"Context parallelism through the {kinds[0]} layers of {name} is not supported yet. Set cp = 1."
+        )
     support.adopt(name, shrunken(config))
     with torch.device("meta"):
-        stock: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        stock: Any = stock_class(config).from_config(config, dtype=torch.float32)
     stock.generation_config = load.load_generation_config(folder) or stock.generation_config
     swap_norms(stock)
     model = LanguageModel(stock)

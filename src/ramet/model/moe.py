@@ -49,6 +49,7 @@ class Routing:
         """It holds until the next forward pass, so a block that is computed again takes the same route."""
         for number, layer in enumerate(self.layers):
             layer.experts.config._experts_implementation, layer.experts.ep_group = IMPLEMENTATION, None
+            layer.experts.backend = "auto"
             layer.router.forward = partial(self._route, number, layer.router.forward)
 
     def configure(self, options: TrainerModelConfig, objective: Objective) -> None:
@@ -69,6 +70,7 @@ class Routing:
         """The routes of the latest forward pass."""
         return torch.stack([layer.experts.chosen for layer in self.layers], dim=1)
 
+    @torch.compiler.disable
     def _route(self, layer: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         device = hidden.device.type
         with torch.autocast(device, enabled=torch.is_autocast_enabled(device) and not self.fp32):
@@ -77,7 +79,8 @@ class Routing:
                 return forward(hidden, *args, **kwargs)
             with _Steering(self.experts, None if self.forced is None else self.forced[:, layer]) as steering:
                 output = forward(hidden, *args, **kwargs)
-        if steering.choices != 1:
+        by_token_id = hasattr(self.layers[layer].router, "tid2eid")  # a table, on which all agree without steering
+        if steering.choices != 1 and not by_token_id:
             kind = type(self.layers[layer].router).__name__
             raise UserError(f"The routes of this model cannot be forced: {kind} does not choose by one top-k.")
         return output

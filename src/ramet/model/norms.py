@@ -12,7 +12,8 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = weight, eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if hidden.device.type != "cpu" or hidden.dtype != torch.float32:  # elsewhere, PyTorch has a fused kernel
+        if hidden.device.type != "cpu" or hidden.dtype != torch.float32 or torch.compiler.is_compiling():
+            # Elsewhere, PyTorch has a fused kernel.
             return torch.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.eps)
         if not torch.is_grad_enabled():
             return _normalise(hidden, self.weight, self.eps)[0]

@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from ramet.model.kinds import stock_class
 from ramet.model.layout import EXPERT_COUNT_KEYS
 
 LIMITS = {
@@ -13,6 +13,7 @@ LIMITS = {
     "intermediate_size": 64,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
+    "ngram_vocab_size_base": 512,
 }
 MIN_LAYERS = 2
 
@@ -33,7 +34,10 @@ def shrunken(config: Any, seed: int = 0) -> Any:
     for key, limit in LIMITS.items():
         if isinstance(size := getattr(text, key, None), int):
             setattr(text, key, min(size, limit))
-    text.pad_token_id = text.bos_token_id = text.eos_token_id = None
+    for key in ("depth", "num_hidden_layers"):
+        if hasattr(tower := getattr(config, "vision_config", None), key):
+            setattr(tower, key, 1)
+    text.pad_token_id, text.bos_token_id, text.eos_token_id = None, None, 0
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return stock_class(config).from_config(config, dtype=torch.float32)

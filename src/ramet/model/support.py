@@ -1,26 +1,24 @@
-"""Whether a model computes on a forest what it computes on one sequence. One that does not is refused by name."""
+"""Whether a model computes in our hands what the stock model computes. One that does not is refused by name."""
 
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ramet.errors import UserError
+from ramet.model.attention import OnePath
 from ramet.model.forest_attention import ForestLayout
 from ramet.model.language_model import LanguageModel
 from ramet.model.norms import swap_norms
-
-SUPPORTED_LAYER_KINDS = {"full_attention", "sliding_attention"}
 
 
 def check_config(name: str, config: Any, seq_len: int) -> None:
     """What the config alone rules out, before any weight is read."""
     text = config.get_text_config()
-    if kinds := sorted(set(getattr(text, "layer_types", None) or ()) - SUPPORTED_LAYER_KINDS):
-        raise _unsupported(name, config, f"it has layers of kind {', '.join(kinds)}")
     if getattr(config, "quantization_config", None):
-        raise _unsupported(name, config, "its checkpoint is quantised")
-    for key in ("attn_logit_softcapping", "final_logit_softcapping", "index_topk", "alibi"):
+        raise _unsupported(name, config, "its checkpoint is quantised. Use a bf16 conversion of it")
+    for key in ("attn_logit_softcapping", "final_logit_softcapping", "alibi"):
         if getattr(text, key, None):
             raise _unsupported(name, config, f"it uses {key}")
     rope = getattr(text, "rope_parameters", None) or {}
@@ -33,30 +31,40 @@ def check_config(name: str, config: Any, seq_len: int) -> None:
 
 @torch.no_grad()
 def adopt(name: str, stock: Any) -> LanguageModel:
-    """Wrap the stock model, and check on one small tree that it still gives the stock model's probabilities.
+    """Wrap the stock model, and check on a few tokens that it still gives the stock model's probabilities.
 
     This catches what no config declares: a layer that mixes tokens outside attention, or an unusual head.
     """
-    tokens = torch.arange(3, 15, device=stock.device) % stock.get_input_embeddings().num_embeddings
-    # A trunk of four tokens, with two branches of four.
-    ends, positions = np.repeat([12, 8, 12], 4), np.array([*range(8), *range(4, 8)])
-    last_path = [*range(4), *range(8, 12)]
+    tokens = torch.arange(3, 11, device=stock.device) % stock.get_input_embeddings().num_embeddings
     stock.set_experts_implementation("eager")
-    expected = stock.eval()(input_ids=tokens[None, last_path], use_cache=False).logits[0].float().log_softmax(-1)
+    expected = stock.eval()(input_ids=tokens[None], use_cache=False).logits[0].float().log_softmax(-1)
     try:
         swap_norms(stock)
         model = LanguageModel(stock)
-        layout = ForestLayout(ends, positions, model.device)
         # In fp32 on any device, since bf16's rounding would hide a fault.
-        logits = model.head.logits(model.hidden_states(tokens, tokens.new_tensor(positions), layout))
+        hidden = _beside_a_sibling(model, tokens) if model.shares_prefixes else _token_by_token(model, tokens)
     except (TypeError, AttributeError, ValueError, KeyError) as error:
-        raise _unsupported(name, stock.config, f"it does not take our attention function ({error})") from None
-    gap = float((logits[last_path].log_softmax(-1) - expected).abs().mean())
+        raise _unsupported(name, stock.config, f"it does not take our attention function or cache ({error})") from None
+    gap = float((model.head.logits(hidden).log_softmax(-1) - expected).abs().mean())
     # On these unlikely tokens, rounding alone passes 1e-4 in a trained model.
     if not gap < 3e-3:
-        why = f"on a forest its log-probabilities are off by {gap:.2g}, so it has a layer kind that we do not know"
+        why = f"its log-probabilities are off by {gap:.2g} as we run it, so it has a layer kind that we do not know"
         raise _unsupported(name, stock.config, why)
     return model
+
+
+def _beside_a_sibling(model: LanguageModel, tokens: Tensor) -> Tensor:
+    """A trunk of four tokens, with another branch of four before the rest."""
+    ends, positions = np.repeat([12, 8, 12], 4), np.array([*range(8), *range(4, 8)])
+    forest, layout = torch.cat([tokens, tokens[4:]]), ForestLayout(ends, positions, model.device)
+    return model.hidden_states(forest, tokens.new_tensor(positions), layout)[[*range(4), *range(8, 12)]]
+
+
+def _token_by_token(model: LanguageModel, tokens: Tensor) -> Tensor:
+    """After a prompt of four."""
+    path, sizes = OnePath(remembers=True), [4, 1, 1, 1, 1]
+    pieces = zip(tokens.split(sizes), torch.arange(8, device=tokens.device).split(sizes), strict=True)
+    return torch.cat([model.hidden_states(piece, positions, path) for piece, positions in pieces])
 
 
 def _unsupported(name: str, config: Any, why: str) -> UserError:

@@ -95,7 +95,7 @@ class ConsoleView(logging.Handler):
             for episode in episodes:
                 turn = episode.own_turns[-1]
                 asked = " … ".join(
-                    str(message.get("content")) for message in turn.messages if message["role"] == "user"
+                    _text(message.get("content")) for message in turn.messages if message["role"] == "user"
                 )
                 texts = asked[-200:], turn.reply.text[:200]
                 replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
@@ -111,3 +111,9 @@ def _scores(metrics: Metrics) -> dict[str, str]:
             ends = (f"{key.rpartition('/')[0]}/interval/{end}" for end in ("low", "high"))
             scores[key] = with_interval(value, [metrics[end] for end in ends if end in metrics])
     return scores
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text", "[image] ") if isinstance(part, dict) else str(part) for part in content)
+    return str(content)

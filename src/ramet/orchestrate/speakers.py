@@ -52,7 +52,7 @@ class TokenSpeaker:
 
     async def answer(self, call: Chat, occasion: Occasion) -> Turn:
         sampling = occasion.sampling
-        prompt = self._renderer.prompt_ids(call.messages, call.tools or None, self._seq_len, occasion.earlier)
+        prompt, images = self._renderer.prompt(call.messages, call.tools or None, self._seq_len, occasion.earlier)
         room = 0 if prompt is None else self._seq_len - len(prompt)
         if room < 1 and occasion.first:
             length = "far more" if prompt is None else len(prompt)
@@ -73,6 +73,7 @@ class TokenSpeaker:
             record_kept=occasion.trained,
             episode_id=occasion.episode_id,
             group_id=occasion.group_id,
+            images=images if room > 0 else (),
         )
         completion = Completion()
         if room > 0:

@@ -15,6 +15,7 @@ from ramet.chat.renderer import Marked, Renderer
 from ramet.data.config import DataConfig
 from ramet.data.examples import Example, Examples
 from ramet.errors import UserError
+from ramet.image_files import with_data_urls
 from ramet.monitor.monitor import Monitor
 from ramet.records import TARGET, Group, Metrics, Sample, Scorer, Trainer
 
@@ -61,7 +62,7 @@ class Feed:
             return [self._renderer.text_sequence(example.text or "")]
         try:
             return self._renderer.training_sequences(
-                example.messages, example.tools, self._roles, example.template_args
+                with_data_urls(example.messages), example.tools, self._roles, example.template_args
             )
         except UserError as error:
             raise UserError(f"{example.origin}: {error}") from None
@@ -71,7 +72,7 @@ class Feed:
         indices = 1 + np.flatnonzero(sequence.trained[1:seq_len])  # nothing predicts the first token
         targets = np.zeros(len(indices), TARGET)
         targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, 1
-        return Sample(np.array(sequence.token_ids[:seq_len], np.int64), targets)
+        return Sample(np.array(sequence.token_ids[:seq_len], np.int64), targets, images=sequence.images)
 
 
 class Supervised:

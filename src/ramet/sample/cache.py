@@ -6,12 +6,15 @@ every salt.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 Root = tuple[int, str]
 """(how many versions came before, a salt)"""
-Edge = tuple[int | Root, int]
-"""(the parent's slot or a root, a token)"""
+Edge = tuple[int | Root, int | str]
+"""(the parent's slot or a root, a token or its mark)"""
+Marks = Mapping[int, str]
+"""By position, the digest of the image that a token is a part of."""
+_NONE: Marks = {}
 
 
 class PrefixCache:
@@ -30,23 +33,25 @@ class PrefixCache:
     def available(self) -> int:
         return self.capacity - len(self._holders)
 
-    def hold_cached(self, path: list[int], tokens: Sequence[int], salt: str = "") -> None:
+    def hold_cached(self, path: list[int], tokens: Sequence[int], salt: str = "", marks: Marks = _NONE) -> None:
         """Extend `path`, the slots of a prefix of `tokens`, as far as the cache has them."""
         while len(path) < len(tokens):
-            slot = self._slots.get((path[-1] if path else (self._versions, salt), tokens[len(path)]))
+            slot = self._slots.get(self._edge(path, tokens, salt, marks))
             if slot is None:
                 return
             self._evictable.pop(slot, None)
             self._holders[slot] = self._holders.get(slot, 0) + 1
             path.append(slot)
 
-    def hold_new(self, path: list[int], tokens: Sequence[int], count: int, salt: str = "") -> None:
+    def hold_new(
+        self, path: list[int], tokens: Sequence[int], count: int, salt: str = "", marks: Marks = _NONE
+    ) -> None:
         """Extend `path` by `count` slots, which the caller must fill in this step."""
         for _ in range(count):
             if not self._freed and len(self._edges) == self.capacity:
                 self._evict_oldest()
             slot = self._freed.pop() if self._freed else len(self._edges)
-            edge = path[-1] if path else (self._versions, salt), tokens[len(path)]
+            edge = self._edge(path, tokens, salt, marks)
             self._slots[edge], self._edges[slot], self._holders[slot] = slot, edge, 1
             path.append(slot)
 
@@ -62,6 +67,9 @@ class PrefixCache:
         self._versions += 1
         while self._evictable:
             self._evict_oldest()
+
+    def _edge(self, path: list[int], tokens: Sequence[int], salt: str, marks: Marks) -> Edge:
+        return path[-1] if path else (self._versions, salt), marks.get(len(path), tokens[len(path)])
 
     def _evict_oldest(self) -> None:
         slot, _ = self._evictable.popitem(last=False)

@@ -74,3 +74,5 @@ class ServerConfig(Options):
     """0 is any free port."""
     api_key: SecretStr | None = None
     """Guards every route but /health. Unset, it is read from the variable RAMET_API_KEY."""
+    image_hosts: list[str] = Field(default_factory=list)
+    """The hosts from which an image's URL is fetched. Other images must be data URLs."""

@@ -1,6 +1,7 @@
 """The embedded engine: continuous batching on the model that the trainer trains. A step is schedule, run, record."""
 
 from collections.abc import Callable
+from itertools import count
 
 import numpy as np
 import torch
@@ -10,11 +11,14 @@ from ramet.model.language_model import LanguageModel
 from ramet.records import Request
 from ramet.sample.cache import PrefixCache
 from ramet.sample.config import EngineConfig
+from ramet.sample.path_runner import PathRunner
 from ramet.sample.runner import Drawn, Runner
 from ramet.sample.scheduler import Job, Plan, Scheduler
 
 CPU_CACHE_BYTES = 2**30
 MAX_RUNNING = 256
+MAX_RUNNING_PATHS = 8
+"""They run one after another, so more would gain nothing, and each may hold a large recurrent state."""
 
 
 class Engine:
@@ -25,9 +29,11 @@ class Engine:
         capacity = config.kv_cache_tokens
         if capacity == "auto":
             capacity = max(seq_len, _default_capacity(model))
+        shares = model.shares_prefixes
         step_tokens = 1024 if model.device.type == "cpu" else 8192
-        self.scheduler = Scheduler(PrefixCache(capacity), step_tokens, MAX_RUNNING)
-        self._runner = Runner(model, capacity)
+        self.scheduler = Scheduler(PrefixCache(capacity), step_tokens, MAX_RUNNING if shares else MAX_RUNNING_PATHS)
+        self._runner = Runner(model, capacity) if shares else PathRunner(model)
+        self._numbers = count()
         self.version: int | None = None
         """None for a frozen model, which is never published."""
         self.computed_tokens = self.sampled_tokens = 0
@@ -42,7 +48,8 @@ class Engine:
             raise ValueError(f"A request needs a prompt, a token to sample, and at most {capacity} tokens in all.")
         if not 0 < request.top_p <= 1 or (request.top_k is not None and request.top_k < 1):
             raise ValueError("A request's top_p must be above 0 and at most 1, and its top_k at least 1 or None.")
-        job = Job(request, list(request.prompt_ids))
+        salt = request.cache_salt if self.model.shares_prefixes else str(next(self._numbers))
+        job = Job(request, list(request.prompt_ids), salt=salt)
         self.scheduler.waiting.append(job)
         return job
 
@@ -55,6 +62,7 @@ class Engine:
         finished = [job for job, token in zip(plan.sampling, drawn, strict=True) if self._record(job, token)]
         for job in finished:
             self.scheduler.remove(job)
+            job.state = None
             job.completion.routes = np.stack(job.routes) if job.routes else None
         return finished
 
@@ -92,8 +100,10 @@ class Engine:
 
 
 def _default_capacity(model: LanguageModel) -> int:
-    probe = Runner(model, capacity=1)
-    probe.run(Plan(spans=[(Job(Request([0], 1), tokens=[0], slots=[0]), 0)]))
     on_cpu = model.device.type == "cpu"
     budget = CPU_CACHE_BYTES if on_cpu else torch.cuda.get_device_properties(model.device).total_memory // 5
+    if not model.shares_prefixes:
+        return budget // model.cache_bytes_per_token
+    probe = Runner(model, capacity=1)
+    probe.run(Plan(spans=[(Job(Request([0], 1), tokens=[0], slots=[0]), 0)]))
     return budget // probe.store.bytes_per_slot

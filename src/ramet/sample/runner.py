@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ramet.errors import RunError
 from ramet.model.language_model import LanguageModel
+from ramet.model.sight import Sight, Span, sight_of
 from ramet.sample.cached_attention import CachedLayout, KVStore
 from ramet.sample.scheduler import Job, Plan
 from ramet.sample.truncation import truncate
@@ -31,7 +32,7 @@ class Runner:
     @torch.inference_mode()
     def run(self, plan: Plan) -> list[Drawn]:
         """The next token of each job of `plan.sampling`."""
-        spans = sorted(plan.spans, key=lambda span: span[0].tokens)  # relatives side by side
+        spans = sorted(plan.spans, key=lambda span: _lineage(span[0]))  # relatives side by side
         tokens = [token for job, start in spans for token in job.tokens[start : len(job.slots)]]
         positions = [position for job, start in spans for position in range(start, len(job.slots))]
         row_of = {slot: row for row, slot in enumerate(slot for job, start in spans for slot in job.slots[start:])}
@@ -43,6 +44,7 @@ class Runner:
             torch.tensor(positions, device=device),
             CachedLayout(self.store, [(np.array(job.slots), start) for job, start in spans], device),
             lambda head, hidden: head.logits(hidden[rows.tolist()]) if len(rows) else None,
+            sight_of_jobs([(job, start, len(job.slots)) for job, start in spans]),
         )
         if self._model.routing.recorded:
             self._record_routes(list(row_of), plan.sampling)
@@ -55,6 +57,16 @@ class Runner:
         self._routes[slots] = taken
         for job in jobs:
             job.routes.extend(self._routes[job.slots[len(job.routes) :]])
+
+
+def _lineage(job: Job) -> tuple[list[str], list[int]]:
+    return [image.digest for image in job.request.images], job.tokens
+
+
+def sight_of_jobs(spans: list[tuple[Job, int, int]]) -> Sight | None:
+    if not any(job.request.images for job, _, _ in spans):
+        return None
+    return sight_of([Span(job.request.images, start, stop) for job, start, stop in spans])
 
 
 def draw(logits: Tensor, jobs: list[Job]) -> list[Drawn]:

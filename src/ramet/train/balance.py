@@ -8,6 +8,7 @@ import numpy as np
 
 from ramet.model.mesh import Mesh
 from ramet.model.moe import FREE
+from ramet.model.sight import Span
 from ramet.records import TARGET, Sample
 from ramet.train.forest import WHOLE_VOCABULARY, Forest, pack
 
@@ -27,6 +28,7 @@ IDLE = Forest(
     target_origins=_NOTHING,
     target_sets=_NOTHING,
     kept_sets=[WHOLE_VOCABULARY],
+    spans=[],
 )
 
 
@@ -64,6 +66,7 @@ def _padded(forest: Forest, multiple: int) -> Forest:
         tokens=np.pad(forest.tokens, (0, extra)),
         positions=np.pad(forest.positions, (0, extra)),
         ends=np.concatenate([forest.ends, length + 1 + np.arange(extra)]),
+        spans=forest.spans + [Span((), 0, 1)] * extra,
         counted=np.pad(forest.counted, (0, extra)),
         routes=None if routes is None else np.pad(routes, [(0, extra), (0, 0), (0, 0)], constant_values=FREE),
     )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.model.moe import FREE
+from ramet.model.sight import Span
 from ramet.records import Ints, Sample
 
 TOKEN_BITS = 24
@@ -32,6 +33,11 @@ class Forest:
     target_origins: Ints  # [T] each target's place among those of all the packed samples, one after another
     target_sets: Ints  # [T] each target's place in `kept_sets`
     kept_sets: list[NDArray[np.int32]]  # all different; the first is `WHOLE_VOCABULARY`
+    spans: list[Span]  # the tokens again, as pieces of the samples' sequences
+
+    @property
+    def has_images(self) -> bool:
+        return any(span.images for span in self.spans)
 
 
 @dataclass
@@ -57,12 +63,14 @@ def pack(samples: Sequence[Sample], budget: int, fill: int = 1) -> list[Forest]:
 
 
 def _keys(sample: Sample) -> Ints:
-    """Nodes merge where these agree: the token in the low 24 bits, and a hash of its route above them."""
-    tokens = sample.token_ids[: sample.targets["index"].max()]  # those from the last target on predict nothing
-    if sample.routes is None:
-        return tokens
-    routes = sample.routes[: len(tokens)].reshape(len(tokens), -1) + 1
-    return tokens + (routes @ np.random.default_rng(0).integers(2**39, size=routes.shape[1]) << TOKEN_BITS)
+    """Nodes merge where these agree: the token in the low 24 bits, and a hash of its route and image above them."""
+    keys = sample.token_ids[: sample.targets["index"].max()].copy()  # those from the last target on predict nothing
+    if sample.routes is not None:
+        routes = sample.routes[: len(keys)].reshape(len(keys), -1) + 1
+        keys += routes @ np.random.default_rng(0).integers(2**39, size=routes.shape[1]) << TOKEN_BITS
+    for image in sample.images:
+        keys[image.places[image.places < len(keys)]] += int(image.digest, 16) % 2**39 << TOKEN_BITS
+    return keys
 
 
 def _leaf_paths(samples: Sequence[Sample]) -> list[_Path]:
@@ -118,7 +126,7 @@ def _cheapest_cuts(paths: list[_Path], budget: int, pass_cost: int) -> list[int]
 def _lay_out(paths: list[_Path]) -> Forest:
     size = paths[0].shared + sum(len(path.keys) - path.shared for path in paths)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
-    columns = []
+    columns, spans = [], []
     routes = None
     kept: list[NDArray[np.int32]] = []
     nodes, filled = np.empty(0, np.int64), 0  # nodes: those of the current path
@@ -128,6 +136,7 @@ def _lay_out(paths: list[_Path]) -> Forest:
         tokens[own], positions[own] = path.keys[shared:] % 2**TOKEN_BITS, np.arange(shared, len(path.keys))
         nodes, filled = np.concatenate([nodes[:shared], own]), filled + len(own)
         ends[nodes] = filled
+        spans.append(Span(path.samples[-1][0].images, shared, len(path.keys)))
         if (route := path.samples[-1][0].routes) is not None:  # that sample is the longest
             routes = np.full((size, *route.shape[1:]), FREE, np.int16) if routes is None else routes
             routes[own] = route[shared : len(path.keys)]
@@ -139,7 +148,7 @@ def _lay_out(paths: list[_Path]) -> Forest:
     sets, kept_sets = _distinct(kept)
     order = np.lexsort((sets, targets["temperature"], target_nodes))
     by_target = targets[order], target_nodes[order], target_tokens[order], origins[order], sets[order]
-    return Forest(tokens, positions, ends, np.arange(size) >= paths[0].shared, routes, *by_target, kept_sets)
+    return Forest(tokens, positions, ends, np.arange(size) >= paths[0].shared, routes, *by_target, kept_sets, spans)
 
 
 def _distinct(kept: list[NDArray[np.int32]]) -> tuple[Ints, list[NDArray[np.int32]]]:

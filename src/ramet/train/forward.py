@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch.distributed.fsdp import FSDPModule
 
-from ramet.model.attention import Layout
+from ramet.model.attention import Layout, OnePath
 from ramet.model.context_parallel import SplitLayout
+from ramet.model.flex_attention import FLEX_DEVICES, FlexLayout
 from ramet.model.forest_attention import ForestLayout
 from ramet.model.head import HeadTargets, Scores, TokenLoss
 from ramet.model.language_model import LanguageModel
+from ramet.model.sight import sight_of
 from ramet.records import Sample
 from ramet.train.balance import own_forests, own_span, pack_for
 from ramet.train.forest import Forest
@@ -26,12 +28,17 @@ def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
     return 1280 if device.type == "cpu" else 8192
 
 
+def forests_for(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[Forest]:
+    """Under a budget of 0 each path stands alone, with the samples that lie along it."""
+    return pack_for(samples, budget if model.shares_prefixes else 0, model.mesh.data_ranks)
+
+
 def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[NDArray[np.float32]]:
     """The log-probability of each sample's targets, at their temperature and over their kept sets. No gradient."""
     bounds = list(accumulate((len(sample.targets) for sample in samples), initial=0))
     logprobs = torch.zeros(bounds[-1], device=model.device)
     with torch.no_grad():
-        for forest in own_forests(pack_for(samples, budget, model.mesh.data_ranks), model.mesh):
+        for forest in own_forests(forests_for(model, samples, budget), model.mesh):
             logprobs[torch.as_tensor(forest.target_origins, device=model.device)] = score_forest(model, forest).logprobs
     if isinstance(model, FSDPModule):
         model.reshard()  # the root keeps its weights gathered for a backward pass, which does not come
@@ -39,19 +46,30 @@ def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: int) 
     return [values[start:stop] for start, stop in pairwise(bounds)]
 
 
-def score_forest(model: LanguageModel, forest: Forest, token_loss: TokenLoss | None = None) -> Scores:
-    """Scores in the order of `forest.targets`."""
+def score_forest(
+    model: LanguageModel, forest: Forest, token_loss: TokenLoss | None = None, seeing: bool = False
+) -> Scores:
+    """Scores in the order of `forest.targets`. With `seeing`, another forest of the step has an image."""
     mesh, span = model.mesh, own_span(forest, model.mesh)
-    layout: Layout = ForestLayout(forest.ends, forest.positions, mesh.device)
-    if mesh.cp_group:
-        layout = SplitLayout(layout, mesh.cp_group)
     tokens, positions = (
         torch.as_tensor(array[span], device=mesh.device) for array in (forest.tokens, forest.positions)
     )
     routes = forest.routes
     model.routing.forced = None if routes is None else torch.as_tensor(routes[span], device=mesh.device).long()
     targets = _head_targets(forest, span.start, mesh.device)
-    return model(tokens, positions, layout, lambda head, hidden: head.score(hidden, targets, token_loss))
+    sight = sight_of(forest.spans, span) if seeing or forest.has_images else None
+    return model(
+        tokens, positions, _layout(model, forest), lambda head, hidden: head.score(hidden, targets, token_loss), sight
+    )
+
+
+def _layout(model: LanguageModel, forest: Forest) -> Layout | OnePath:
+    if not model.shares_prefixes:
+        assert forest.positions[-1] == len(forest.tokens) - 1
+        return OnePath()
+    kind = FlexLayout if model.flex_attention and model.device.type in FLEX_DEVICES else ForestLayout
+    whole = kind(forest.ends, forest.positions, model.device)
+    return SplitLayout(whole, model.mesh.cp_group) if model.mesh.cp_group else whole
 
 
 def _head_targets(forest: Forest, first_node: int, device: torch.device) -> HeadTargets:

@@ -17,11 +17,11 @@ from ramet.model.config import Objective
 from ramet.model.language_model import LanguageModel
 from ramet.model.load import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
-from ramet.train.balance import own_forests, pack_for
+from ramet.train.balance import own_forests
 from ramet.train.config import IPOConfig, TrainerConfig, TrainingOptions
 from ramet.train.expert_load import ExpertLoad
 from ramet.train.forest import Forest
-from ramet.train.forward import score_forest, token_budget
+from ramet.train.forward import forests_for, score_forest, token_budget
 from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import build_rl_loss
 from ramet.train.schedule import learning_rate
@@ -65,9 +65,10 @@ class ForestTrainer:
         """Add the gradient of the samples' loss to the parameters."""
         loss, load, mesh = StepLoss(self._rl_loss, samples), ExpertLoad(self.model), self.model.mesh
         forests = self._forests(loss.samples)
+        seeing = any(forest.has_images for forest in forests)
         sums: Metrics = defaultdict(float)
         for forest in own_forests(forests, mesh):
-            scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device))
+            scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device), seeing)
             load.add(forest)
             scores.loss.backward()
             log_ratios = (scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[
@@ -98,10 +99,10 @@ class ForestTrainer:
 
     def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
         ranks = self.model.mesh.data_ranks
-        forests = pack_for(samples, self.budget, ranks)
+        forests = forests_for(self.model, samples, self.budget)
         if len(forests) > ranks and self.config.micro_batch_tokens == "auto":
             # Every forest but the first shares the memory with the gradient.
-            return pack_for(samples, int(0.7 * self.budget), ranks)
+            return forests_for(self.model, samples, int(0.7 * self.budget))
         return forests
 
     def _count_non_finite(self, step: int) -> None:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
@@ -85,8 +84,8 @@ class Sender:
 
     def _layers(self) -> Iterator[dict[str, Tensor]]:
         """Matrices go in the dtype that they are multiplied in. Vectors and routers may be needed in fp32."""
-        for layer in export.original_layers(self._model):
-            narrow = {
-                n for n, t in layer.items() if t.ndim > 1 and t.dtype == torch.float32 and not lora.ROUTER.search(n)
-            }
-            yield layer | {name: layer[name].to(self._model.compute_dtype) for name in narrow}
+        return export.original_layers(
+            self._model,
+            self._model.compute_dtype,
+            lambda name, tensor: tensor.ndim < 2 or bool(lora.ROUTER.search(name)),
+        )

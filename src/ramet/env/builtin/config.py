@@ -40,6 +40,8 @@ class DatasetColumns(Options):
     """A user's text, or messages. Unset, it is the first of `prompt`, `question` and `problem` that exists."""
     answer: str | None = None
     """What `exact` and `math` compare with. Unset, it is `answer`."""
+    images: str | Literal[False] | None = None
+    """To show with the prompt. Unset, it is `images` or `image`, if that exists. `false` is none."""
 
 
 class DatasetArgs(Options):

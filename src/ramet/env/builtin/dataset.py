@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, cast
 
+from ramet.data.images import IMAGE_COLUMNS, place_images
 from ramet.data.messages import as_text, canonical_messages
 from ramet.data.rows import Rows, open_rows
 from ramet.data.values import BadRow, blaming, brief, folded
@@ -25,7 +26,7 @@ def build(args: DatasetArgs) -> Environment:
 
     async def rollout(task: Task, policy: Policy) -> Result:
         prompt = table.prompt(task)
-        messages = table.messages(prompt)
+        messages = table.messages(prompt, task)
         reply = await policy.chat(messages)
         return await rubric.score(Exchange(task, prompt, messages, table.answer(task), reply))
 
@@ -49,9 +50,11 @@ class _Table:
             args.name, revision=args.revision, subset=args.subset, split=args.split, expected=expected
         )
         self._columns = {role: _find_column(self.rows, role, candidates) for role, candidates in wanted.items()}
+        images = named.get("images", next((name for name in self.rows.columns if folded(name) in IMAGE_COLUMNS), False))
+        self._images = images and _find_column(self.rows, "images", [images])
         for index, row in enumerate(self.rows):
             with blaming(self.rows.where(index)):
-                self.messages(self.prompt(row))
+                self.messages(self.prompt(row), row)
                 self.answer(row)
 
     def prompt(self, row: Task) -> str | list[Message]:
@@ -63,8 +66,9 @@ class _Table:
             raise BadRow(f"the column {column!r} ends with the assistant's message, which is the model's to write.")
         return messages
 
-    def messages(self, prompt: str | list[Message]) -> list[Message]:
+    def messages(self, prompt: str | list[Message], row: Task) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = place_images(messages, row.get(self._images) or None, self.rows.folder)
         if not self._system_prompt:
             return messages
         if messages[0]["role"] not in ("system", "developer"):

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from ramet.errors import UserError
 from ramet.model import head, load, lora
 from ramet.model.blocks import blocks
 from ramet.model.config import Objective, TrainerModelConfig
+from ramet.model.kinds import stock_class
 from ramet.model.language_model import LanguageModel, compute_dtype
 from ramet.model.layout import RankLayout
 from ramet.train.config import OptimizerConfig
@@ -28,11 +28,12 @@ class Footprint:
     ) -> None:
         """Without `options`, the model is frozen."""
         with torch.device("meta"):
-            stock: Any = AutoModelForCausalLM.from_config(description, dtype=torch.float32)
+            stock: Any = stock_class(description).from_config(description, dtype=torch.float32)
         self._stock, self._text, self._device = stock, description.get_text_config(), device
         self._width = compute_dtype(device).itemsize
         self._options = options or TrainerModelConfig()
         model = LanguageModel(stock.requires_grad_(options is not None))
+        self.cache_per_token = model.cache_bytes_per_token
         self._experts = {weight for layer in model.routing.layers for weight in layer.experts.parameters()}
         if options:
             # The adapter is attached apart, since recording its base would read every weight file.
@@ -58,13 +59,6 @@ class Footprint:
     def packed_copies(self, trained: bool) -> int:
         linears = (module.weight for module in self._stock.modules() if isinstance(module, nn.Linear))
         return self._width * _count(weight for weight in linears if weight.requires_grad == trained)
-
-    @property
-    def cache_per_token(self) -> int:
-        text = self._text
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        return 2 * text.num_hidden_layers * heads * size * self._width
 
     def activations(self, tokens: int, layout: RankLayout) -> int:
         """All that a forward pass keeps for the backward pass, and the head's two buffers of logits."""

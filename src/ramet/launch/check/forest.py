@@ -12,7 +12,6 @@ from ramet.errors import UserError
 from ramet.launch.check.report import Finding, judged
 from ramet.launch.check.tolerances import TOLERANCES, norm, worst_gradient
 from ramet.launch.config import TrainingConfig
-from ramet.model.attention import IMPLEMENTATION
 from ramet.model.language_model import LanguageModel
 from ramet.records import TARGET, Ints, Sample
 from ramet.train.forward import score_samples
@@ -69,7 +68,8 @@ def _one_at_a_time(model: LanguageModel, samples: list[Sample]) -> tuple[list[Sa
     """Leaves the gradient on the parameters. The samples come back with their routes, so that no tie can tip later."""
     count, routed, found = sum(len(sample.targets) for sample in samples), [], []
     model.routing.forced = None
-    model.stock.set_attn_implementation("eager")
+    implementation = model.decoder.config._attn_implementation
+    model.decoder.set_attn_implementation("eager")
     try:
         for sample in samples:
             tokens, at = (
@@ -83,7 +83,7 @@ def _one_at_a_time(model: LanguageModel, samples: list[Sample]) -> tuple[list[Sa
             routed.append(replace(sample, routes=routes))
             found.append(logprobs.detach().cpu().numpy())
     finally:
-        model.stock.set_attn_implementation(IMPLEMENTATION)
+        model.decoder.set_attn_implementation(implementation)
     return routed, np.concatenate(found)
 
 

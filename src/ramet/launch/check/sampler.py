@@ -55,7 +55,8 @@ async def _sample(served: LocalModel, requests: Sequence[Request]) -> list[Sampl
         targets = np.zeros(len(completion.token_ids), TARGET)
         targets["index"] = len(request.prompt_ids) + np.arange(len(targets))
         targets["temperature"], targets["logprob"] = request.temperature, completion.logprobs
-        return Sample(np.array(request.prompt_ids + completion.token_ids), targets, completion.kept, completion.routes)
+        tokens = np.array(request.prompt_ids + completion.token_ids)
+        return Sample(tokens, targets, completion.kept, completion.routes, request.images)
 
     return await together(map(sample, requests))
 

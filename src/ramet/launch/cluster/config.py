@@ -34,7 +34,7 @@ class DeploymentConfig(Options):
         if self.num_infer_nodes and not self.num_infer_devices:
             self.num_infer_devices = whole
         trainer_has_whole_nodes = self.num_infer_nodes or not self.num_infer_devices
-        if trainer_has_whole_nodes and "num_train_devices" not in self.model_fields_set:
+        if whole > 1 and trainer_has_whole_nodes and "num_train_devices" not in self.model_fields_set:
             self.num_train_devices = whole
         return self
 

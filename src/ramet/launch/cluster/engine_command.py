@@ -29,6 +29,7 @@ def engine_command(config: TrainingConfig, origin: Path, host: str, key: str) ->
         "inference.kv_cache_tokens": config.inference.kv_cache_tokens,
         "server.host": host,
         "server.port": PORT,
+        "renderer.image_processor": config.renderer.image_processor or None,
     }
     return EngineCommand([sys.executable, "-m", "ramet", "serve", *_flags(flags)], {KEY_VARIABLE: key} | same_imports())
 

@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from ramet.errors import RunError
-from ramet.records import Completion, Load, Request
+from ramet.records import Completion, Image, Load, Request
 from ramet.sample.remote import token_format
 from ramet.sample.remote.token_format import Json, Needs
 from ramet.web.connections import Connections
@@ -70,11 +70,13 @@ class EngineClient:
 
     async def generate(self, request: Request, needs: Needs, **fields: Any) -> Completion:
         body = token_format.generate_body(request, needs) | fields
-        return await self._generate(body, lambda answer: token_format.read_choice(answer, request, needs))
+        return await self._generate(
+            body, request.images, lambda answer: token_format.read_choice(answer, request, needs)
+        )
 
-    async def prompt_logprobs(self, token_ids: list[int], **fields: Any) -> list[float]:
+    async def prompt_logprobs(self, token_ids: list[int], images: Sequence[Image] = (), **fields: Any) -> list[float]:
         body = token_format.scoring_body(token_ids) | fields
-        return await self._generate(body, lambda answer: token_format.read_prompt_logprobs(answer, token_ids))
+        return await self._generate(body, images, lambda answer: token_format.read_prompt_logprobs(answer, token_ids))
 
     async def tokenize(self, text: str, **fields: Any) -> list[int]:
         body = {"prompt": text, "add_special_tokens": False} | fields
@@ -88,10 +90,15 @@ class EngineClient:
     async def command(self, path: str, body: Json | None, timeout: float) -> None:
         await self._call("POST", path, body, str, timeout)
 
-    async def _generate(self, body: Json, read: Callable[[Json], T]) -> T:
-        return await self._call(
-            "POST", "/inference/v1/generate", body, lambda answer: read(answer.json()), self._timeout
-        )
+    async def _generate(self, body: Json, images: Sequence[Image], read: Callable[[Json], T]) -> T:
+        def checked(response: httpx.Response) -> T:
+            if (answer := response.json()).get("images", 0) != len(images):
+                raise RunError(f"The engine at {self.url} ignores images. Only ramet's own engines take them yet.")
+            return read(answer)
+
+        if images:
+            body = body | {"images": [{"url": image.url, "start": image.start} for image in images]}
+        return await self._call("POST", "/inference/v1/generate", body, checked, self._timeout)
 
     async def _call(
         self, method: str, path: str, body: Json | None, read: Callable[[httpx.Response], T], timeout: float

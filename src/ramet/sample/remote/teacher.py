@@ -50,7 +50,7 @@ class RemoteTeacher:
     async def _score(self, sample: Sample) -> NDArray[np.float32]:
         tokens = sample.token_ids.tolist()
         async with self._scoring:
-            logprobs = await self._retried(lambda: self._client.prompt_logprobs(tokens, model=self.name))
+            logprobs = await self._retried(lambda: self._client.prompt_logprobs(tokens, sample.images, model=self.name))
         return np.array(logprobs, np.float32)[sample.targets["index"] - 1]
 
     async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:

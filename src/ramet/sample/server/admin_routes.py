@@ -24,9 +24,9 @@ class _Folder(BaseModel):
     weights_path: Path
 
 
-class _Reload(BaseModel):
+class _Reload(BaseModel):  # type: ignore[no-redef]  # pydantic's plugin has a `kwargs` of its own
     method: Literal["reload_weights"]
-    arguments: _Folder = Field(alias="kwargs")
+    kwargs: _Folder
 
 
 class _Membership(BaseModel):
@@ -37,9 +37,9 @@ class _Membership(BaseModel):
     member: int = Field(ge=1, le=2**16)
 
 
-class _Receive(BaseModel):
+class _Receive(BaseModel):  # type: ignore[no-redef]
     method: Literal["receive_weights"]
-    arguments: _Membership = Field(alias="kwargs")
+    kwargs: _Membership
 
 
 class _Rpc(RootModel[_Reload | _Receive]):
@@ -74,7 +74,7 @@ async def resume(service: Service, http: HttpRequest) -> Response:
 
 
 async def collective_rpc(service: Service, http: HttpRequest) -> Response:
-    match parse_body(_Rpc, await read_body(http)).root.arguments:
+    match parse_body(_Rpc, await read_body(http)).root.kwargs:
         case _Folder(weights_path=folder):
             await _update(service, partial(service.receiver.read_weights, folder))
         case _Membership() as given:

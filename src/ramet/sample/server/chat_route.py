@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import ClassVar
 
+import httpx
 from fastapi import Request as HttpRequest
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -14,7 +15,8 @@ from pydantic import Field
 from ramet.env import openai_format
 from ramet.env.openai_format import ChatRequest, Json, Unsupported, context_overflow
 from ramet.errors import UserError
-from ramet.records import Completion, Request
+from ramet.image_files import image_sources, is_web_url, with_data_urls
+from ramet.records import Completion, Message, Request
 from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
 from ramet.web.api_error import ApiError
@@ -34,13 +36,14 @@ async def chat_completions(service: Service, http: HttpRequest) -> Response:
     model, chat = service.check_model(asked.model), asked.chat("", None)
     tools = chat.tools or None
     try:
-        prompt = service.renderer.prompt_ids(chat.messages, tools, service.seq_len)
+        messages = await _with_images_fetched(chat.messages, service.image_hosts)
+        prompt, images = service.renderer.prompt(messages, tools, service.seq_len)
     except UserError as error:
         raise ApiError(400, str(error), "invalid_value", "messages") from None
     if prompt is None:
         raise context_overflow(f"It is {service.seq_len} tokens, and the prompt has far more.")
     more = {"top_logprobs": asked.top_logprobs or 0, "cache_salt": asked.cache_salt or "", "record_kept": False}
-    requests = service.requests(prompt, asked, chat.max_completion_tokens, **more)
+    requests = service.requests(prompt, asked, chat.max_completion_tokens, images=images, **more)
     if asked.stream:
         return EventStream(_chunks(service, asked, tools, requests, model))
     completions = await while_connected(http, asyncio.gather(*map(service.sampler.sample, requests)))
@@ -49,6 +52,19 @@ async def chat_completions(service: Service, http: HttpRequest) -> Response:
     for choice, completion in zip(whole["choices"], completions, strict=True):
         choice["logprobs"] = _logprobs(service, completion, slice(None)) if asked.logprobs else None
     return JSONResponse(whole)
+
+
+async def _with_images_fetched(messages: list[Message], hosts: list[str]) -> list[Message]:
+    """Without following a redirect, which could lead to any host."""
+    if not (urls := [url for url in image_sources(messages) if is_web_url(url)]):
+        return messages
+    try:
+        allowed = all(httpx.URL(url).host in hosts for url in urls)
+    except httpx.InvalidURL:
+        allowed = False
+    if not allowed:
+        raise UserError("An image's URL is fetched only from the hosts in server.image_hosts. Send a data URL.")
+    return await asyncio.to_thread(with_data_urls, messages, follow_redirects=False)
 
 
 async def _chunks(

@@ -68,7 +68,8 @@ async def _choice(service: Service, asked: _Asked, request: Request) -> tuple[Js
     logprobs = None
     if asked.logprobs is not None:
         before = [None, *await service.prompt_logprobs(echoed)] if echoed else []
-        likeliest = [{}] * len(echoed) + (completion.top_logprobs or [{}] * len(completion.token_ids))
+        unknown: list[dict[int, float]] = [{}]
+        likeliest = unknown * len(echoed) + (completion.top_logprobs or unknown * len(completion.token_ids))
         logprobs = _logprobs(service, echoed + completion.token_ids, [*before, *completion.logprobs], likeliest, 0)
     return {"text": text, "logprobs": logprobs, "finish_reason": completion.finish_reason}, len(completion.token_ids)
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from ramet.chat.renderer import Renderer
 from ramet.env.openai_format import Unsupported, context_overflow
-from ramet.records import TARGET, Request, Sample, Scorer
+from ramet.records import TARGET, Image, Request, Sample, Scorer
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.web.api_error import ApiError
 from ramet.weights.receive import Receiver
@@ -56,6 +56,7 @@ class Service:
     sampler: EmbeddedSampler
     scorer: Scorer
     receiver: Receiver
+    image_hosts: list[str]
     adapters: list[str] = field(default_factory=list)
     """There is one set of weights, so each of these names is answered with the latest adapter."""
 
@@ -94,11 +95,12 @@ class Service:
         length = room if max_tokens is None else max_tokens
         return [Request(prompt_ids, length, seed=seed + (sibling << 64), **shared) for sibling in range(fields.n or 1)]
 
-    async def prompt_logprobs(self, prompt_ids: list[int]) -> list[float]:
+    async def prompt_logprobs(self, prompt_ids: list[int], images: tuple[Image, ...] = ()) -> list[float]:
         """Of every token after the first, at temperature 1."""
         targets = np.zeros(len(prompt_ids) - 1, TARGET)
         targets["index"], targets["temperature"] = np.arange(1, len(prompt_ids)), 1
-        return (await self.scorer.score([Sample(np.array(prompt_ids), targets)]))[0].tolist() if len(targets) else []
+        sample = Sample(np.array(prompt_ids), targets, images=images)
+        return (await self.scorer.score([sample]))[0].tolist() if len(targets) else []
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         if len(text) > 64 * self.seq_len:  # tokenizing megabytes would hold up every other client

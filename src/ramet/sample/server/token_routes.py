@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,10 +13,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from ramet.env.openai_format import Json, refuse_unsupported, usage
+from ramet.errors import UserError
+from ramet.records import Image
 from ramet.sample.scheduler import Job
 from ramet.sample.server.admin_routes import version_label
 from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
-from ramet.web.api_error import parse_body
+from ramet.web.api_error import ApiError, parse_body
 from ramet.web.serving import read_body, while_connected
 
 
@@ -26,6 +29,12 @@ class _SamplingParams(SamplingFields):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs: int | None = Field(None, ge=0)
     """Whatever the number, only the prompt's own tokens are scored."""
+
+
+class _PlacedImage(BaseModel):
+    url: str = Field(pattern="^data:")
+    start: int = Field(ge=0)
+    """Where its tokens begin in `token_ids`."""
 
 
 class _Generate(BaseModel):
@@ -39,6 +48,8 @@ class _Generate(BaseModel):
     """Ours. vLLM is told so when it starts."""
     return_sampling_mask: bool = True
     """Likewise."""
+    images: list[_PlacedImage] = Field(default_factory=list)
+    """Ours."""
 
 
 class _Tokenize(BaseModel):
@@ -50,22 +61,40 @@ async def generate(service: Service, http: HttpRequest) -> Response:
     asked = parse_body(_Generate, await read_body(http))
     params, prompt, model = asked.sampling_params, asked.token_ids, service.check_model(asked.model)
     refuse_unsupported(dict(asked) | dict(params), PENALTIES | {"stream": ([False], "use /v1/completions")})
-    more = {"top_logprobs": params.logprobs or 0, "cache_salt": asked.cache_salt or ""}
+    images = _images(service, asked)
+    more = {"top_logprobs": params.logprobs or 0, "cache_salt": asked.cache_salt or "", "images": images}
     requests = service.requests(prompt, params, params.max_tokens, record_kept=asked.return_sampling_mask, **more)
     jobs = await while_connected(http, asyncio.gather(*map(service.sampler.run, requests)))
     scored = None
     if params.prompt_logprobs is not None:
-        pairs = zip(prompt[1:], await service.prompt_logprobs(prompt), strict=True)
+        pairs = zip(prompt[1:], await service.prompt_logprobs(prompt, images), strict=True)
         scored = [None, *({token: {"logprob": logprob}} for token, logprob in pairs)]
     choices = [{"index": index} | _choice(asked, job) for index, job in enumerate(jobs)]
     counts = usage(len(prompt), sum(len(job.completion.token_ids) for job in jobs))
-    return JSONResponse({"model": model, "choices": choices, "prompt_logprobs": scored, "usage": counts})
+    return JSONResponse(
+        {"model": model, "choices": choices, "prompt_logprobs": scored, "usage": counts, "images": len(images)}
+    )
 
 
 async def tokenize(service: Service, http: HttpRequest) -> Response:
     asked = parse_body(_Tokenize, await read_body(http))
     tokens = service.encode(asked.prompt, asked.add_special_tokens)
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": service.seq_len})
+
+
+def _images(service: Service, asked: _Generate) -> tuple[Image, ...]:
+    images, end = [], 0
+    for given in asked.images:
+        try:
+            images.append(image := replace(service.renderer.images.prepare(given.url), start=given.start))
+        except UserError as error:
+            raise ApiError(400, str(error), "invalid_value", "images") from None
+        overlaps, end = given.start < end, given.start + len(image.token_ids)
+        ends_there = asked.token_ids[end : end + 1] != [service.renderer.images.token_id] or image.grid is None
+        if overlaps or asked.token_ids[given.start : end] != image.token_ids or not ends_there:
+            why = "An image takes other tokens here than the prompt has for it. Check renderer.image_processor."
+            raise ApiError(400, why, "invalid_value", "images")
+    return tuple(images)
 
 
 def _choice(asked: _Generate, job: Job) -> Json:

@@ -1,0 +1,81 @@
+"""A data URL as the tokens and arrays that a model takes, by the model's own processor."""
+
+import hashlib
+import json
+import shutil
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from ramet import image_files
+from ramet.chat.images import SAVED_SETTINGS
+from ramet.durable import write_json
+from ramet.errors import UserError
+from ramet.model.files import description_folder
+from ramet.records import Image
+
+SETTINGS_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
+CACHED_IMAGES = 32
+"""Siblings and later turns show the same one."""
+
+
+class ImageProcessor:
+    def __init__(self, folder: Path, config: Any, tokenizer: Any) -> None:
+        self._folder, self._config = description_folder(folder), config
+        self._settings = tokenizer.init_kwargs.get(SAVED_SETTINGS, {})
+        self.token_id: int = config.image_token_id
+        self._token = tokenizer.convert_ids_to_tokens(self.token_id)
+        self._cached = lru_cache(CACHED_IMAGES)(self._prepare)
+        if unknown := [key for key in self._settings if not hasattr(self._pixels, key)]:
+            raise UserError(f"renderer.image_processor.{unknown[0]} is no setting of {type(self._pixels).__name__}.")
+
+    def prepare(self, url: str) -> Image:
+        return self._cached(url)
+
+    def _prepare(self, url: str) -> Image:
+        picture, grid = image_files.decode(url), None
+        try:
+            if merge := getattr(self._config.vision_config, "spatial_merge_size", None):
+                inputs = dict(self._pixels(images=[picture], return_tensors="np", **self._settings))
+                _, rows, columns = (inputs["image_grid_thw"][0] // merge).tolist()
+                token_ids, grid = [self.token_id] * (rows * columns), (rows, columns)
+            else:  # tiles, between tokens that only the whole processor knows
+                arguments = {"text": self._token, "images": [picture], "add_special_tokens": False}
+                inputs = dict(self._whole(return_tensors="np", **arguments, **self._settings))
+                token_ids = inputs["input_ids"][0].tolist()
+        except (ValueError, TypeError) as error:
+            raise UserError(f"An image of {picture.width} by {picture.height} cannot be processed: {error}") from None
+        arrays = {name: array for name, array in inputs.items() if name.startswith(("pixel_", "image_"))}
+        offsets = np.flatnonzero(np.equal(token_ids, self.token_id))
+        return Image(url, hashlib.sha256(url.encode()).hexdigest(), token_ids, offsets, arrays, grid)
+
+    @cached_property
+    def _pixels(self) -> Any:
+        return self._load("AutoImageProcessor")
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._load("AutoProcessor")
+
+    def _load(self, kind: str) -> Any:
+        try:
+            return getattr(transformers, kind).from_pretrained(self._folder, trust_remote_code=False)
+        except (OSError, ValueError, ImportError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise UserError(f"The image processor in {self._folder} cannot be loaded: {reason}") from None
+
+
+def save_processor(origin: Path, tokenizer: Any, folder: Path) -> None:
+    """The original's files, if it has any, with the settings that the model was trained under."""
+    origin, settings = description_folder(origin), tokenizer.init_kwargs.get(SAVED_SETTINGS, {})
+    for name in (SETTINGS_FILE, PROCESSOR_FILE, "video_preprocessor_config.json"):
+        if (origin / name).is_file():
+            shutil.copyfile(origin / name, folder / name)
+    for name, key in ((SETTINGS_FILE, None), (PROCESSOR_FILE, "image_processor")):
+        if settings and (folder / name).is_file():
+            content = json.loads((folder / name).read_bytes())
+            (content.get(key, {}) if key else content).update(settings)
+            write_json(folder / name, content)
