@@ -12,7 +12,7 @@ import torch
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
 
 class Device:
@@ -38,3 +38,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)  # a thread's own arena maps large blocks whatever the above says
+
+
+def return_freed_memory() -> None:
+    """For a process that holds a shard. Gathered weights come and go between tensors that stay, and leave holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)

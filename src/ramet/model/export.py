@@ -139,9 +139,9 @@ def _write_config(model: LanguageModel, tokenizer: Any, folder: Path, dtype: str
 
 
 def write_shards(model: LanguageModel, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    # A file is put together in memory, where it should take no more than a rank's own part of the model.
+    # A file is put together in memory, twice over, which should stay small beside a rank's own part of the model.
     own_bytes = sum(local(weight).nbytes for weight in model.parameters())
-    shard_bytes = min(SHARD_BYTES, own_bytes) if model.shards else SHARD_BYTES
+    shard_bytes = min(SHARD_BYTES, own_bytes // 4) if model.shards else SHARD_BYTES
     weight_map: dict[str, str] = {}
     total = 0
     for number, shard in enumerate(_shards(tensors, shard_bytes), 1):

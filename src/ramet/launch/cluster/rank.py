@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from ramet.errors import RunError, UserError
-from ramet.model.device import keep_freed_memory
+from ramet.model.device import keep_freed_memory, return_freed_memory
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 TOKEN_VARIABLE = "RAMET_RANK_TOKEN"
@@ -61,8 +61,10 @@ def main(host: str, port: str, log_stem: str) -> NoReturn:
 
 def _join_the_others() -> torch.device:
     if not torch.cuda.is_available():
-        if os.environ["WORLD_SIZE"] == "1":  # shards are there to save memory
+        if os.environ["WORLD_SIZE"] == "1":
             keep_freed_memory()
+        else:
+            return_freed_memory()
         dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
         return torch.device("cpu")
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
