@@ -63,7 +63,7 @@ class ExampleReader:
     """Reads one table's rows, which may differ in shape."""
 
     def __init__(self, rows: Rows, config: ColumnsConfig) -> None:
-        self.rows, self._folder = rows, rows.folder
+        self.rows = rows
         named = _named_columns(config)
         self._shapes = _allowed_shapes(named)
         self._columns = {name: self._find_named(column, name) for name, column in named.items()}
@@ -87,7 +87,7 @@ class ExampleReader:
             if shape == ("text",):
                 return Example(origin, text=as_text(fields["text"], self._label("text")))
             messages = self._with_system(self._conversation(shape, fields), fields.get("system"))
-            messages = place_images(messages, fields.get("images"), self._folder)
+            messages = place_images(messages, fields.get("images"), self.rows.folder)
             tools = canonical_tools(fields.get("tools")) or None
             return Example(origin, messages, tools=tools, template_args=self._template_args(fields, row))
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from ramet.chat.messages import REASONING_KEYS
 from ramet.env.wire import Chat
@@ -16,6 +16,8 @@ from ramet.records import Message, Reply
 from ramet.web.api_error import ApiError, parse_body
 
 Json = dict[str, Any]
+LISTED = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+"""One stop string may come without its list."""
 
 Unsupported = dict[str, tuple[list[Any], str]]
 """parameter: the values that ask for nothing, and why any other is refused"""
@@ -125,17 +127,12 @@ class ChatRequest(BaseModel):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     n: int | None = Field(None, ge=1, le=128)
-    stop: list[Annotated[str, Field(min_length=1)]] | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, LISTED] = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @classmethod
     def read(cls, body: bytes) -> Self:

@@ -14,7 +14,7 @@ from ramet.errors import UserError
 from ramet.launch.cluster.couriers import CollectiveCourier, FileCourier
 from ramet.launch.cluster.engine_command import engine_command
 from ramet.launch.cluster.engine_site import EngineSite
-from ramet.launch.cluster.nodes import Child, Node, find_nodes
+from ramet.launch.cluster.nodes import Child, Node, close_together, find_nodes
 from ramet.launch.cluster.plan import Placement, plan_processes
 from ramet.launch.cluster.ranks import Ranks
 from ramet.launch.config import TrainingConfig
@@ -25,11 +25,11 @@ from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sampler
 from ramet.sample.config import KEY_VARIABLE
-from ramet.sample.remote.client import EngineClient, server_root
+from ramet.sample.remote.client import EngineClient
 from ramet.sample.remote.member import Courier, FixedSite, Member, Site
 from ramet.sample.remote.pool import EnginePool
 from ramet.sample.remote.token_format import Needs
-from ramet.web.config import read_key
+from ramet.web.config import read_key, server_root
 
 
 async def deploy(
@@ -47,7 +47,7 @@ async def deploy(
     nodes, log_stem = find_nodes(config.deployment.nodes), monitor.run.log_stem
     key = read_key(config.inference.api_key_var, KEY_VARIABLE) if config.inference.base_urls else secrets.token_hex()
     sites = [_start_engine(n, place, nodes, config, origin, key, log_stem) for n, place in enumerate(plan.engines)]
-    stack.callback(_close_engines, sites)
+    stack.callback(lambda: close_together([site.child for site in sites]))
     ranks = Ranks([(nodes[place.node], place) for place in plan.trainers], log_stem)
     stack.callback(ranks.close)
     trainer = ShardedModel(ranks, config, origin)
@@ -67,13 +67,6 @@ def _start_engine(
     node = nodes[place.node] if place.node else Node()  # beside the launcher, it needs only loopback
     command, log = engine_command(config, origin, node.address, key), Path(f"{log_stem}.engine-{number}.log")
     return EngineSite(number, node.address, partial(Child, node, place, *command, log))
-
-
-def _close_engines(sites: list[EngineSite]) -> None:
-    for site in sites:
-        site.child.dismiss()
-    for site in sites:
-        site.child.close()
 
 
 async def _pool(

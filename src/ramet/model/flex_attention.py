@@ -1,7 +1,7 @@
 """Attention over a forest by FlexAttention, for GPUs. The block mask is read off the tree, with no square of tokens."""
 
 import logging
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,11 @@ class FlexLayout:
         long = len(self._ends) > MAX_PORTABLE_TOKENS
         if long and (backend := best_backend(query.device, query.dtype, shape, rules.sinks is not None)):
             return self.attend_on(backend, query, key, value, rules)
-        return ForestLayout(self._ends, self._positions, self._device).attend(query, key, value, rules)
+        return self._portable.attend(query, key, value, rules)
+
+    @cached_property
+    def _portable(self) -> ForestLayout:
+        return ForestLayout(self._ends, self._positions, self._device)
 
     def attend_on(self, backend: Backend, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
         if (mask := self._masks.get((rules.window, backend))) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ramet.model.kinds import stock_class
-from ramet.model.layout import EXPERT_COUNT_KEYS
+from ramet.model.layout import count_experts
 
 LIMITS = {
     "vocab_size": 512,
@@ -26,7 +26,7 @@ def shrunken(config: Any, seed: int = 0) -> Any:
     per_layer = {key: value for key, value in vars(text).items() if isinstance(value, list) and len(value) == depth}
     per_layer = {key: value for key, value in per_layer.items() if "layer" in key}
     firsts = [kinds.index(kind) + 1 for kinds in per_layer.values() for kind in kinds]
-    is_moe = any(getattr(text, key, None) for key in EXPERT_COUNT_KEYS)
+    is_moe = count_experts(text.to_dict()) > 0
     first_sparse = is_moe * ((getattr(text, "first_k_dense_replace", 0) or 0) + 1)
     kept = text.num_hidden_layers = min(depth, max(MIN_LAYERS, first_sparse, *firsts))
     for key, kinds in per_layer.items():

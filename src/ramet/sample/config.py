@@ -3,7 +3,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
 from ramet.options import Options
-from ramet.web.config import Url
+from ramet.web.config import Url, server_root
 
 KEY_VARIABLE = "RAMET_API_KEY"
 _SET_BY_US = "model", "served_model_name", "host", "port", "uds", "api_key", "logprobs_mode", "generation_config"
@@ -60,7 +60,7 @@ class InferenceConfig(EngineConfig):
     def _one_kind_of_engine(self) -> Self:
         if self.base_urls and self.vllm is not None:
             raise ValueError("[inference.vllm] starts servers and base_urls names running ones. Give one of them.")
-        if len({url.rstrip("/").removesuffix("/v1") for url in self.base_urls}) < len(self.base_urls):
+        if len(set(map(server_root, self.base_urls))) < len(self.base_urls):
             raise ValueError("base_urls names a server twice.")
         if self.kv_cache_tokens != "auto" and (self.base_urls or self.vllm is not None):
             raise ValueError("kv_cache_tokens sizes the cache of ramet's own engines, and this run starts none.")

@@ -30,6 +30,10 @@ class EndpointConfig(Options):
     """Of a request that gets a 429, a 5xx, or a broken answer."""
 
 
+def server_root(base_url: str) -> str:
+    return base_url.rstrip("/").removesuffix("/v1")
+
+
 def read_key(variable: str, default: str = DEFAULT_KEY_VARIABLE) -> str:
     """Empty where the default variable is unset, as an endpoint of one's own often takes no key."""
     key = os.environ.get(variable, "").strip()

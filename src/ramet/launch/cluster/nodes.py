@@ -98,3 +98,10 @@ class Child:
         except subprocess.TimeoutExpired:
             self._keeper.kill()
             self._keeper.wait()
+
+
+def close_together(children: Sequence[Child]) -> None:
+    for child in children:
+        child.dismiss()
+    for child in children:
+        child.close()

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ramet.errors import RunError, UserError
-from ramet.launch.cluster.nodes import Child, Node, same_imports
+from ramet.launch.cluster.nodes import Child, Node, close_together, same_imports
 from ramet.launch.cluster.plan import Placement
 from ramet.launch.cluster.rank import GREETING, TOKEN_VARIABLE
 from ramet.web.addresses import free_port, listen
@@ -62,10 +62,7 @@ class Ranks:
             # A shutdown also wakes a call that is waiting on another thread.
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
                 link.shutdown(socket.SHUT_RDWR)
-        for torchrun in self._torchruns:
-            torchrun.dismiss()
-        for torchrun in self._torchruns:
-            torchrun.close()
+        close_together(self._torchruns)
         with self._calling:
             self._server.close()
             for connection in self._connections.values():

@@ -32,7 +32,6 @@ class NotServed(RunError):
 
 
 class Served(NamedTuple):
-    name: str
     vllm: bool
     seq_len: int | None
 
@@ -54,7 +53,7 @@ class EngineClient:
     async def check(self, timeout: float) -> Served:
         def read(response: httpx.Response) -> Served:
             base = next(model for model in response.json()["data"] if not model.get("parent"))
-            return Served(base["id"], base["owned_by"] != "ramet", base.get("max_model_len"))
+            return Served(base["owned_by"] != "ramet", base.get("max_model_len"))
 
         await self._call("GET", "/health", None, str, timeout)
         return await self._call("GET", "/v1/models", None, read, timeout)
@@ -127,10 +126,6 @@ class EngineClient:
             return read(response)
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
             raise EngineFailed(f"its answer to {what} cannot be read ({error!r})") from None
-
-
-def server_root(base_url: str) -> str:
-    return base_url.rstrip("/").removesuffix("/v1")
 
 
 def _hint(status: int, path: str) -> str:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ramet.chat.renderer import Renderer
 from ramet.errors import RunError
 from ramet.records import Completion, Request, Sample
-from ramet.sample.remote.client import EngineClient, EngineFailed, server_root
+from ramet.sample.remote.client import EngineClient, EngineFailed
 from ramet.sample.remote.token_format import Needs
-from ramet.web.config import EndpointConfig, read_key
+from ramet.web.config import EndpointConfig, read_key, server_root
 
 T = TypeVar("T")
 

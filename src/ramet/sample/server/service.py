@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
 from ramet.chat.renderer import Renderer
-from ramet.env.openai_format import Unsupported, context_overflow
+from ramet.env.openai_format import LISTED, Unsupported, context_overflow
 from ramet.records import TARGET, Image, Request, Sample, Scorer
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.web.api_error import ApiError
@@ -17,6 +17,7 @@ from ramet.weights.receive import Receiver
 MIN_TEMPERATURE = 1e-4
 """Below this, sampling is greedy: dividing by less could overflow the logits."""
 MAX_TOP_LOGPROBS = 20
+_StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 _UNCHANGED = "tokens are drawn from the model's own distribution"
 PENALTIES: Unsupported = {
@@ -38,14 +39,9 @@ class SamplingFields(BaseModel):
     top_k: int | None = Field(None, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     n: int | None = Field(None, ge=1, le=128)
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] | None = Field(None, max_length=64)
+    stop: Annotated[list[_StopString] | None, Field(max_length=64), LISTED] = None
     stop_token_ids: list[int] | None = Field(None, max_length=1024)
     ignore_eos: bool | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _listed(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
 
 @dataclass
