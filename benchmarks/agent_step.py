@@ -3,11 +3,11 @@
 python benchmarks/agent_step.py
 """
 
-import json
 import tempfile
 from pathlib import Path
 
 import ramet
+from ramet.monitor.json_lines import read_lines
 
 SOURCE = {"name": "agent", "env": {"id": f"{Path(__file__).with_name('episode_envs.py')}:four_turns"}}
 CONFIG = {
@@ -22,7 +22,8 @@ CONFIG = {
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        step = json.loads((ramet.run("rl", CONFIG | {"output_dir": folder}) / "metrics.jsonl").read_text())
+        lines = read_lines(ramet.run("rl", CONFIG | {"output_dir": folder}) / "metrics.jsonl")
+        step = next(line for line in lines if line["step"])
     flat, computed = step["tokens/flat"], step["tokens/computed"]
     print(f"\n{computed} tokens computed, against {flat} with one sample per turn: {flat / computed:.1f}x fewer")
     print(f"{step['tokens/trained']} tokens trained, at a mismatch_kl of {step['mismatch_kl/mean']:.0e}")

@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from ramet import Environment
+from ramet.monitor.json_lines import read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 4
@@ -47,7 +48,7 @@ def run(folder: Path, name: str, steps: int, staleness: int, seconds: float) -> 
     }
     (file := folder / f"{name}.json").write_text(json.dumps(config))
     subprocess.run([sys.executable, "-m", "ramet", "rl", "@", file], check=True, stdout=subprocess.DEVNULL)
-    return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in read_lines(folder / name / "metrics.jsonl") if line["step"]]
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from transformers import AutoTokenizer
 from ramet.algorithms.grpo import GRPO
 from ramet.chat.renderer import Renderer
 from ramet.launch.loader import load_dict
+from ramet.monitor.config import ReportingConfig
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.run_directory import RunDirectory
 from ramet.orchestrate.config import ConcurrencyConfig, OrchestratorConfig
@@ -79,6 +80,7 @@ async def run(episodes, inflight, monitor):
     dispatcher = Dispatcher(ConcurrencyConfig(max_inflight=inflight), lockstep=False)
     speaker = TokenSpeaker(MODEL, renderer, scripted, dispatcher, seq_len=2048)
     async with started([source]), aclosing(Player(dispatcher, {source: speaker}, {})) as player:
+        monitor.watch(player)
         parts = Mixture({source: own}, None), {source.name: GRPO(config.algo)}, player, scripted, scripted, monitor
         orchestrator, start, done, memory = Orchestrator(config, steps, *parts), time.perf_counter(), 0, []
         for step in range(1, steps + 1):
@@ -98,7 +100,10 @@ def main():
     parser.add_argument("--episodes", type=int, default=100_000)
     parser.add_argument("--inflight", type=int, default=2000)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, closing(Monitor(RunDirectory(Path(folder), "rl"))) as monitor:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Monitor(RunDirectory(Path(folder), "rl"), ReportingConfig())) as monitor,
+    ):
         asyncio.run(run(arguments.episodes, arguments.inflight, monitor))
 
 

@@ -33,7 +33,8 @@ def rl_config(model, output_dir, sources=None, name="run", orchestrator=None, **
 
 def lines(run, name, **wanted):
     records = map(json.loads, (run / f"{name}.jsonl").read_bytes().split(b"\n")[:-1])  # a live run may be writing one
-    return [record for record in records if wanted.items() <= record.items()]
+    found = (record for record in records if wanted.items() <= record.items())
+    return [record for record in found if record["step"] is not None or "step" in wanted]  # gauges only if asked for
 
 
 def steps(run):

@@ -10,10 +10,19 @@ from typing import Any
 
 
 def write_json(file: Path, value: Any) -> None:
+    replace_text(file, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def replace_text(file: Path, text: str, sync: bool = True) -> None:
+    """Without `sync`, a reader still never sees half of it, though a power cut may leave that."""
     draft = file.with_name(f".{file.name}.draft")
-    draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    _sync(draft)
-    draft.replace(file)
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        if sync:
+            _sync(draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"
 MAX_BYTES = 2**25
 MAX_PIXELS = 2**26
 FETCH_SECONDS = 60
+THUMBNAIL_SIDE = 512
 
 
 def is_image_part(part: Any) -> bool:
@@ -94,6 +96,14 @@ def decode(url: str) -> "PIL.Image.Image":
     except (binascii.Error, OSError, ValueError, SyntaxError) as error:
         raise UserError(f"The image in a data URL is damaged: {error}.") from None
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+@lru_cache(maxsize=8)  # a group's siblings show the same image
+def thumbnail(url: str) -> str:
+    image, file = decode(url), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.save(file, "JPEG")
+    return data_url(file.getvalue())
 
 
 def _open(content: bytes, what: str) -> Any:

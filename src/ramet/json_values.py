@@ -1,3 +1,4 @@
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -21,3 +22,10 @@ def as_json(value: Any) -> Any:
             return [as_json(item) for item in value]
         case _:
             return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def encode(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError):
+        return json.dumps(as_json(value), ensure_ascii=False)

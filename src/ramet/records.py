@@ -16,6 +16,7 @@ Ints = NDArray[np.int64]
 FinishReason = Literal["stop", "length", "context"]
 Outcome = Literal["ok", "timeout", "error", "cancelled", "stale"]
 Kind = Literal["train", "eval"]
+Scope = Literal["episode", "worker", "group"]
 
 DEFAULT_SEAT = "policy"
 
@@ -159,6 +160,10 @@ class Episode:
     cause: str | None = None
     """For an outcome other than `ok`, a word to count it by: an exception's type, `crash`, `idle` ..."""
     error: str | None = None
+    scope: Scope | None = None
+    """What failed: this rollout, its worker process, or the scoring of its group."""
+    unanswered: list[Message] | None = None
+    """The prompt of the latest call that has no reply."""
     seconds: float = 0.0
     model: str = ""
     """The name of the model that was the policy."""
@@ -263,6 +268,8 @@ class StepResult:
     metrics: Metrics
     updated: bool
     """False if the weights are as they were, because no token had a signal or the gradient was not finite."""
+    speed: Metrics = field(default_factory=dict, compare=False)
+    """Apart from `metrics`, which are the same on every rank and in every run."""
 
 
 @dataclass(frozen=True)
@@ -271,6 +278,24 @@ class Load:
     """The share of the KV cache that requests hold. Of several engines, the highest."""
     preemptions: int
     """So far."""
+
+
+class Watched:
+    """A part of a run that can say what it is doing. It is asked from another thread."""
+
+    moved = 0.0
+    """When it last got something done, by `time.monotonic`."""
+
+    def gauges(self) -> Metrics:
+        return {}
+
+    def waits(self) -> list[str]:
+        """A sentence each: who waits for whom, and under which deadline."""
+        return []
+
+    def running(self) -> list[tuple[Group, Episode, float]]:
+        """Episodes in flight, oldest first, each with when it started."""
+        return []
 
 
 class TokenSource(Protocol):

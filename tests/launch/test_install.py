@@ -61,4 +61,8 @@ def test_an_installed_ramet_trains(model_folder, tmp_path, origin):
     assert str(target) in call(sys.executable, "-S", "-c", "import ramet; print(ramet.__file__)", **options)
     call(sys.executable, "-S", target / "bin/ramet", "rl", "@", "rl.toml", "--model.name", model_folder, **options)
     run = tmp_path / "outputs/mine"
+    pages = (
+        sorted(path.name for path in (root / "ramet/dashboard/static").iterdir()) for root in (target, ROOT / "src")
+    )
+    assert next(pages) == next(pages)
     assert status(run) == "done" and all(metrics["optim/grad_norm"] > 0 for metrics in steps(run))

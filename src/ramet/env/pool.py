@@ -30,6 +30,10 @@ class DidNotLoad(UserError):
     pass
 
 
+WORKER_CAUSES = "crash", DidNotLoad.__name__
+"""Of an ending that befell the whole process."""
+
+
 class WorkerPool:
     def __init__(self, name: str, config: EnvConfig, log_stem: Path) -> None:
         self._name, self._config, self._log_stem = name, config, log_stem

@@ -13,6 +13,7 @@ TOOLS = {
     "serve": "serve a model to OpenAI clients, or as an engine or teacher of a run",
     "check": "try an RL or SFT config on one small batch, before a long run",
     "export": "write a checkpoint as a plain model or a LoRA adapter",
+    "dashboard": "show the runs under a folder in a browser",
 }
 """Commands that write no run directory. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
@@ -38,7 +39,7 @@ def _dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: ramet COMMAND ...\n")
         summaries = {name: command.summary for name, command in COMMANDS.items()} | TOOLS
-        print(*(f"  {name:<10}{summary}" for name, summary in summaries.items()), sep="\n")
+        print(*(f"  {name:<11}{summary}" for name, summary in summaries.items()), sep="\n")
         return
     name, *rest = arguments
     if name in TOOLS:

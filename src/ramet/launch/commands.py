@@ -20,6 +20,8 @@ from ramet.launch.loader import fixed_changes, load_dict
 from ramet.launch.stopping import Stop, Stopped, run_to_completion
 from ramet.monitor import run_directory
 from ramet.monitor.checkpoints import list_checkpoints
+from ramet.monitor.config import HEARTBEAT_VARIABLE
+from ramet.monitor.destinations import check_installed
 from ramet.monitor.monitor import Monitor
 from ramet.text_files import read_text
 
@@ -68,6 +70,7 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
             _check_resumable(folder, config)
     if folder and slurm.own_job():
         return _run_as_the_job(name, command, config, folder)
+    check_installed(config.monitors)
     skipped = command.check(config, offline=dry_run, thorough=dry_run or bool(job) or (clean and existed))
     if dry_run:
         print("The config is valid.", *(f"Not checked: {check}." for check in skipped), sep="\n")
@@ -84,10 +87,11 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
             run = run_directory.RunDirectory(folder, name, queued=bool(job))
             write_json(folder / "config.json", config.model_dump(mode="json", context="stored"))
             if not job:
-                _supervise(command, config, Monitor(run))
+                _supervise(command, config, Monitor(run, config))
                 return folder
             (folder / "job.sh").write_text(_job_script(name, config, folder), encoding="utf-8")
-            job_id = slurm.submit_held(folder / "job.sh")
+            secrets = {HEARTBEAT_VARIABLE: config.heartbeat.address} if config.heartbeat else {}
+            job_id = slurm.submit_held(folder / "job.sh", secrets)
             run_directory.RunDirectory(folder, name, job_id, queued=True)
     slurm.release(job_id)  # only now can it claim the folder
     print(f"Run directory: {folder}\nSubmitted Slurm job {job_id}. Its output goes to logs/slurm.log there.")
@@ -97,7 +101,7 @@ def launch(name: str, config: CommandConfig, *, resume: bool, clean: bool, dry_r
 def _run_as_the_job(name: str, command: Any, config: CommandConfig, folder: Path) -> Path:
     """Its submission has checked and stored the config. Nobody watches it, so even a mistake is left in `run.json`."""
     with run_directory.claim(folder):
-        _supervise(command, config, Monitor(run_directory.RunDirectory(folder, name, slurm.own_job())))
+        _supervise(command, config, Monitor(run_directory.RunDirectory(folder, name, slurm.own_job()), config))
     return folder
 
 

@@ -10,7 +10,7 @@ from ramet.chat.config import RendererConfig
 from ramet.data.config import DataConfig
 from ramet.launch.cluster.config import DeploymentConfig, SlurmConfig
 from ramet.model.config import ExportConfig, ModelConfig, Objective, TrainerModelConfig
-from ramet.monitor.config import CheckpointConfig, RunConfig
+from ramet.monitor.config import CheckpointConfig, ReportingConfig, RunConfig
 from ramet.options import Marker, Options
 from ramet.orchestrate.config import FrozenModelConfig, OrchestratorConfig
 from ramet.orchestrate.source_config import OnlineEvalConfig, SamplingConfig
@@ -38,7 +38,7 @@ class ModelUseConfig(Options):
         return self
 
 
-class CommandConfig(ModelUseConfig):
+class CommandConfig(ReportingConfig, ModelUseConfig):
     """Of a command that writes a run directory."""
 
     output_dir: Path = Path("outputs")

@@ -10,10 +10,10 @@ from ramet.launch.eval_config import EvalConfig
 from ramet.launch.preflight import check_models, check_sources
 from ramet.launch.stopping import Stop
 from ramet.monitor.monitor import Monitor
+from ramet.monitor.scores import Summary, as_metrics
 from ramet.monitor.tables import result_table
 from ramet.orchestrate.endpoint import EndpointSpeaker
 from ramet.orchestrate.evaluate import eval_sources
-from ramet.orchestrate.scores import Summary, as_metrics
 from ramet.orchestrate.source import started
 from ramet.orchestrate.speakers import Speaker
 from ramet.orchestrate.sweep import STEP, Sweep
@@ -44,6 +44,7 @@ async def main(config: EvalConfig, monitor: Monitor, stop: Stop) -> None:
             cast = Cast(config, stack, config.concurrency)
             policy = await _policy(config, cast, stack, monitor)
             player = await cast.player(dict.fromkeys(sources, policy), config.tasks_per_minute)
+            monitor.watch(player)
             began = time.monotonic()
             await stop.unless_stopped(sweep.run(player, config.concurrency.max_inflight))
         _report(sweep.summaries, time.monotonic() - began, monitor)

@@ -1,10 +1,10 @@
 """`ramet export`: a checkpoint, written as a model that plain transformers loads, or as an adapter for peft."""
 
-import argparse
 from pathlib import Path
-from typing import NoReturn, get_args
+from typing import get_args
 
 from ramet.errors import RunError, UserError
+from ramet.launch.arguments import Parser
 from ramet.model import files
 from ramet.model.adapter import Adapter
 from ramet.model.config import ExportConfig
@@ -28,13 +28,8 @@ def main(arguments: list[str]) -> None:
     print(f"Exported {checkpoint} to {output}")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}\n{self.format_usage().strip()}")
-
-
-def _parser() -> _Parser:
-    parser = _Parser("ramet export", description="Write a checkpoint as a model folder.", allow_abbrev=False)
+def _parser() -> Parser:
+    parser = Parser("export", "Write a checkpoint as a model folder.")
     dtype = ExportConfig.model_fields["dtype"]
     add = parser.add_argument
     add("source", type=Path, metavar="SOURCE", help="a checkpoint, or a run directory for its latest checkpoint")

@@ -63,7 +63,9 @@ class TrainingLoop:
         self._monitor.rewind(state["monitor"] if state else {})
 
     async def run(self) -> None:
-        self._monitor.console.progress(total=self._objective.total_steps, completed=self.step)
+        self._monitor.begin_recording()
+        self._monitor.plan(self._objective.total_steps)
+        self._monitor.advance(self.step)
         await self._interruptible(self._measure)
         last_update = time.monotonic()
         while self._max_steps is None or self.step < self._max_steps:
@@ -78,7 +80,8 @@ class TrainingLoop:
             self.step += 1
             metrics["time/step"], last_update = time.monotonic() - last_update, time.monotonic()
             self._monitor.record(self.step, metrics, groups)
-            self._monitor.console.progress(completed=self.step)
+            self._monitor.advance(self.step)
+            self._monitor.beat()
             await self._interruptible(self._measure)
             if self._checkpoints.due(self.step):
                 await self._save()

@@ -59,6 +59,7 @@ async def main(config: RLConfig, monitor: Monitor, stop: Stop) -> None:
         cast = Cast(config, stack, settings.concurrency, model.device, lockstep=config.deterministic)
         teachers = {name: (await cast.teacher(own, model.renderer)).scorer for name, own in settings.teachers.items()}
         player = await cast_player(config, cast, [*sources, *held_out], model.renderer, sampler)
+        monitor.watch(player)
 
         # Sources with the same settings share an algorithm, whose means are then over all of their groups.
         distinct = {

@@ -1,6 +1,5 @@
 """`ramet serve`: the embedded engine behind HTTP."""
 
-import asyncio
 import logging
 import socket
 from contextlib import closing, suppress
@@ -57,7 +56,7 @@ async def _serve(config: ServeConfig, listener: socket.socket, stop: Stop) -> No
     from ramet.sample.server.admin_routes import AS_LOADED
     from ramet.sample.server.app import server_app
     from ramet.sample.server.service import Service
-    from ramet.web.serving import serve
+    from ramet.web.serving import serve_while
     from ramet.weights.receive import Receiver
 
     with closing(Device()) as device:
@@ -70,10 +69,4 @@ async def _serve(config: ServeConfig, listener: socket.socket, stop: Stop) -> No
                 model.name, config.seq_len, model.renderer, model.sampler, model, receiver, config.server.image_hosts
             )
             print(f"Serving {model.name} at {url_of(listener)}/v1", flush=True)
-            closed = asyncio.Event()
-            serving = asyncio.create_task(serve(server_app(service, config.key), listener, closed))
-            try:
-                await stop.unless_stopped(closed.wait())
-            finally:
-                closed.set()
-                await serving
+            await serve_while(server_app(service, config.key), listener, stop.wait())

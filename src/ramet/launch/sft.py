@@ -59,6 +59,7 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
         if config.eval and sampler:
             cast = Cast(config, stack, ConcurrencyConfig(), model.device)
             player = await cast.player(dict.fromkeys(held_out, await cast.policy(model.name, model.renderer, sampler)))
+            monitor.watch(player)
             measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, sampler.publish))
 
         loop = TrainingLoop(config, objective, measurements, model.save, monitor, stop)

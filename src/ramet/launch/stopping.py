@@ -45,6 +45,9 @@ class Stop:
         finally:
             self._waiting = None
 
+    async def wait(self) -> None:
+        await self.unless_stopped(asyncio.Event().wait())
+
     def _on_signal(self, number: int, _frame: object) -> None:
         if self.requested:
             os._exit(128 + number)

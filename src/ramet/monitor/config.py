@@ -1,6 +1,11 @@
-from pydantic import Field, PositiveFloat, PositiveInt
+import os
+import re
+
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validator
 
 from ramet.options import Options
+
+HEARTBEAT_VARIABLE = "RAMET_HEARTBEAT_URL"
 
 
 class RunConfig(Options):
@@ -19,3 +24,53 @@ class CheckpointConfig(Options):
     """Keep only this many of the latest checkpoints."""
     keep_interval: PositiveInt | None = None
     """Keep those at multiples of this step all the same."""
+
+
+class WandbConfig(Options):
+    project: str = "ramet"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team. Unset, it is your default."""
+    name: str | None = None
+    """Unset, it is `run.name`."""
+    group: str | None = None
+    """Runs of one group are shown together."""
+    tags: list[str] = Field(default_factory=list)
+    """Labels of the run."""
+    offline: bool = False
+    """Only write `wandb/` in the run directory, for a later `wandb sync`."""
+
+
+class TensorBoardConfig(Options):
+    pass
+
+
+class MonitorsConfig(Options):
+    wandb: WandbConfig | None = None
+    """Also send the metrics to Weights & Biases."""
+    tensorboard: TensorBoardConfig | None = None
+    """Also write the metrics to `tensorboard/` in the run directory."""
+    gauge_interval: PositiveFloat = 10
+    """Seconds between readings of the gauges, such as episodes in flight and memory."""
+
+
+class HeartbeatConfig(Options):
+    url: SecretStr | None = Field(None, exclude=True)
+    """Gets a GET as the run makes progress. It is not stored with the run. Unset, it is RAMET_HEARTBEAT_URL."""
+
+    @property
+    def address(self) -> str:
+        return self.url.get_secret_value() if self.url else os.environ.get(HEARTBEAT_VARIABLE, "")
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not re.fullmatch(r"https?://[^/\s]\S*", url.get_secret_value()):
+            raise ValueError("must start with http:// or https://, and have no spaces.")
+        return url
+
+
+class ReportingConfig(Options):
+    monitors: MonitorsConfig = Field(default_factory=MonitorsConfig)
+    heartbeat: HeartbeatConfig | None = None
+    """Tell an uptime service that the run is alive."""

@@ -24,7 +24,7 @@ STEP_COLUMNS = {
 }
 SAMPLE_REPLIES = 5
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -41,7 +41,7 @@ class ConsoleView(logging.Handler):
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._progress = Progress(
             *columns,
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
             refresh_per_second=2,
@@ -88,14 +88,14 @@ class ConsoleView(logging.Handler):
         if after:
             scores = Table("", "before", "after", box=None, padding=(0, 2, 0, 0))
             for name in after:
-                scores.add_row(name, plain(before[name]), plain(after[name]))
+                scores.add_row(plain(name), plain(before[name]), plain(after[name]))
             self._console.print("", scores)
         if episodes := [e for group in groups for e in group.successful[:1] if e.own_turns][:SAMPLE_REPLIES]:
             replies = Table("prompt", "reply", "reward", box=None, padding=(0, 2, 0, 0))
             for episode in episodes:
                 turn = episode.own_turns[-1]
                 asked = " … ".join(
-                    _text(message.get("content")) for message in turn.messages if message["role"] == "user"
+                    text_of(message.get("content")) for message in turn.messages if message["role"] == "user"
                 )
                 texts = asked[-200:], turn.reply.text[:200]
                 replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
@@ -113,7 +113,8 @@ def _scores(metrics: Metrics) -> dict[str, str]:
     return scores
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
+    """Of a message."""
     if isinstance(content, list):
-        return "".join(part.get("text", "[image] ") if isinstance(part, dict) else str(part) for part in content)
-    return str(content)
+        return "".join(str(part.get("text", "[image] ")) if isinstance(part, dict) else str(part) for part in content)
+    return "" if content is None else str(content)

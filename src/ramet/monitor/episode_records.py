@@ -1,17 +1,20 @@
 """An episode as a line of `episodes.jsonl`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from ramet.errors import UserError
+from ramet.image_files import thumbnail
 from ramet.records import Episode, Group, Message, Result
 
 Record = dict[str, Any]
 
 MAX_TEXT = 200_000
-"""Longer texts are stored cut: one runaway tool result must not swell the file."""
+"""Longer texts are stored cut, and larger images shrunk: one runaway tool result must not swell the file."""
 
 
-def episode_record(step: int, group: Group, episode: Episode, token_text: Callable[[int], str]) -> Record:
+def episode_record(step: int | None, group: Group, episode: Episode, token_text: Callable[[int], str]) -> Record:
     messages: list[Message] = []
 
     def index_of(message: Message) -> int:
@@ -39,6 +42,7 @@ def episode_record(step: int, group: Group, episode: Episode, token_text: Callab
         }
         for turn in episode.turns
     ]
+    unanswered = [index_of(message) for message in episode.unanswered or ()]
     return {
         "id": episode.id,
         "kind": group.kind,
@@ -61,14 +65,19 @@ def episode_record(step: int, group: Group, episode: Episode, token_text: Callab
         "versions": episode.versions,
         "cause": episode.cause,
         "error": _cut(episode.error),
+        "scope": episode.scope,
         "seconds": round(episode.seconds, 3),
         "messages": _cut(messages),
         "turns": turns,
+        "unanswered": unanswered,
     }
 
 
 def _cut(value: Any) -> Any:
     if isinstance(value, str) and len(value) > MAX_TEXT:
+        if value.startswith("data:image/"):
+            with suppress(UserError):
+                return thumbnail(value)
         return f"{value[:MAX_TEXT]}[... {len(value) - MAX_TEXT:,} more characters]"
     if isinstance(value, dict):
         return {key: _cut(item) for key, item in value.items()}

@@ -1,6 +1,7 @@
 """An append-only file of JSON objects, which a resume can rewind."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UserError
-from ramet.json_values import as_json
+from ramet.json_values import encode
 
 
 class JsonLines:
@@ -18,7 +19,7 @@ class JsonLines:
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
         with self.path.open("ab") as file:
-            file.write("".join(_encode(record) + "\n" for record in records).encode(errors="replace"))
+            file.write("".join(encode(record) + "\n" for record in records).encode(errors="replace"))
 
     def durable_size(self) -> int:
         with self.path.open("ab") as file:
@@ -49,19 +50,12 @@ class JsonLines:
         return moved
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Leaves out a last line that is still being written."""
+def read_lines(path: Path, size: float = math.inf) -> Iterator[dict[str, Any]]:
+    """Those within the first `size` bytes. Leaves out a last line that is still being written."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if line.endswith(b"\n"):
+            if line.endswith(b"\n") and file.tell() <= size:
                 try:
                     yield json.loads(line)
                 except ValueError:
                     raise UserError(f"Line {number} of {path} is not JSON. Mend it or remove it.") from None
-
-
-def _encode(record: dict[str, Any]) -> str:
-    try:
-        return json.dumps(record, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError):
-        return json.dumps(as_json(record), ensure_ascii=False)

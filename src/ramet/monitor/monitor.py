@@ -1,26 +1,38 @@
-"""Everything that a run reports goes through here: to its files, its log and the console."""
+"""Everything that a run reports goes through here: to its files, its log, the console and the optional monitors."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from ramet.durable import replace_text
+from ramet.json_values import as_json, encode
+from ramet.monitor import destinations
+from ramet.monitor.config import HEARTBEAT_VARIABLE, ReportingConfig
 from ramet.monitor.console import ConsoleView
 from ramet.monitor.episode_records import Record, episode_record
 from ramet.monitor.json_lines import JsonLines, read_lines
+from ramet.monitor.present import LIVE, Present
+from ramet.monitor.pulse import Pulse
+from ramet.monitor.relay import Relay
 from ramet.monitor.run_directory import RunDirectory
-from ramet.records import Group, Metrics
+from ramet.records import Group, Metrics, Watched
 
 logger = logging.getLogger("ramet")
 
+LIVE_SECONDS = 2.0
+
 
 class Monitor:
-    def __init__(self, run: RunDirectory) -> None:
-        self.run = run
+    def __init__(self, run: RunDirectory, config: ReportingConfig) -> None:
+        self.run, self._config = run, config
         self.log = Path(f"{run.log_stem}.launcher.log")
-        self.console = ConsoleView()
+        self.console, self.present, self.pulse = ConsoleView(), Present(), Pulse()
         self._metrics, self._episodes = JsonLines(run.path / "metrics.jsonl"), JsonLines(run.path / "episodes.jsonl")
+        self._writing = threading.Lock()  # gauges come from another thread
+        self._relays: list[Relay] = []
         self._latest_groups: Sequence[Group] = ()
         self._token_text: Callable[[int], str] = str
         self._log_file = logging.FileHandler(self.log, encoding="utf-8", errors="replace")
@@ -28,8 +40,26 @@ class Monitor:
         logger.setLevel(logging.INFO)
         logger.addHandler(self._log_file)
         logger.addHandler(self.console)
+        self.beat = self._heartbeat()
+        """Call it after a step, or an episode of an evaluation."""
+        self.pulse.every(LIVE_SECONDS, self._write_live)
+
+    def begin_recording(self) -> None:
+        """Once the files are rewound to where the run goes on from."""
+        options = self._config.monitors
+        if options.tensorboard:
+            history = read_lines(self._metrics.path, self._metrics.path.stat().st_size)
+            self._relays.append(Relay("TensorBoard", destinations.tensorboard(self.run, history)))
+        if options.wandb:
+            config = self._config.model_dump(mode="json")
+            self._relays.append(Relay("W&B", destinations.weights_and_biases(self.run, options.wandb, config)))
+        self.pulse.every(options.gauge_interval, lambda: self._write(None, self.present.gauges(self.run.path)))
 
     def close(self) -> None:
+        self.pulse.close()
+        (self.run.path / LIVE).unlink(missing_ok=True)
+        for relay in self._relays:
+            relay.close()
         for handler in (self._log_file, self.console):
             logger.removeHandler(handler)
             handler.close()
@@ -37,8 +67,21 @@ class Monitor:
     def use_vocabulary(self, decode: Callable[[list[int]], str]) -> None:
         self._token_text = cache(lambda token: decode([token]))
 
+    def watch(self, part: Watched) -> None:
+        self.present.parts.append(part)
+
     def doing(self, activity: str) -> None:
+        self.present.begin(activity)
         self.console.progress(description=activity)
+
+    def plan(self, total: int | None) -> None:
+        self.present.total = total
+        self.console.progress(total=total)
+        self.run.note(total=total)
+
+    def advance(self, completed: int) -> None:
+        self.present.completed = completed
+        self.console.progress(completed=completed)
 
     def say(self, text: str) -> None:
         logger.info(text)
@@ -46,7 +89,7 @@ class Monitor:
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         self.record_episodes(step, groups)
-        self._metrics.append([{"step": step, "time": time.time(), **metrics}])
+        self._write(step, metrics)
         self.console.metrics(step, metrics)
 
     def record_episodes(self, step: int, groups: Sequence[Group]) -> list[Record]:
@@ -68,12 +111,32 @@ class Monitor:
         self.console.summary(read_lines(self._metrics.path), self._latest_groups, model)
 
     def state(self) -> dict[str, int]:
-        return {file.path.name: file.durable_size() for file in (self._metrics, self._episodes)}
+        with self._writing:
+            return {file.path.name: file.durable_size() for file in (self._metrics, self._episodes)}
 
     def rewind(self, state: dict[str, int]) -> None:
         """Back to a checkpoint's moment, so that each step stands once. What came after is moved to `logs/`."""
         for file in (self._metrics, self._episodes):
             file.rewind(state.get(file.path.name, 0), self._leftovers(file))
+
+    def _write(self, step: int | None, metrics: Metrics) -> None:
+        line = as_json({"step": step, "time": time.time(), **metrics})
+        with self._writing:
+            self._metrics.append([line])
+            for relay in self._relays:
+                relay.send(line)
+
+    def _write_live(self) -> None:
+        replace_text(self.run.path / LIVE, encode(self.present.snapshot(self._token_text)), sync=False)
+
+    def _heartbeat(self) -> Callable[[], None]:
+        if self._config.heartbeat and (url := self._config.heartbeat.address):
+            from ramet.monitor.heartbeat import Heartbeat  # brings in httpx, which `--help` does without
+
+            return Heartbeat(url).beat
+        if self._config.heartbeat:
+            logger.warning("No heartbeat is sent: neither heartbeat.url nor %s is set.", HEARTBEAT_VARIABLE)
+        return lambda: None
 
     def _leftovers(self, file: JsonLines) -> Path:
         return Path(f"{self.run.log_stem}.rewound.{file.path.name}")

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 import time
@@ -69,22 +70,37 @@ class RunDirectory:
         earlier = read_run(path) or {}
         attempt = earlier.get("attempt", 0) + (not queued)
         self.log_stem = path / "logs" / f"attempt-{attempt}"
+        self.created: float = earlier.get("created", time.time())
         self._run = {
             "format": FORMAT,
             "kind": kind,
             "status": "running",
             "attempt": attempt,
-            "created": earlier.get("created", time.time()),
+            "created": self.created,
             "versions": {name: version(name) for name in ("ramet", "torch", "transformers")}
             | {"python": platform.python_version()},
-            "command": sys.argv,
+            "command": _without_secrets(sys.argv),
             "slurm_job": slurm_job,
         }
         self.set_status("running")
         self.log_stem.parent.mkdir(exist_ok=True)
 
     def set_status(self, status: Status, error: str | None = None) -> None:
-        write_json(self.path / "run.json", self._run | {"status": status, "error": error})
+        self.note(status=status, error=error)
+
+    def note(self, **fields: Any) -> None:
+        self._run |= fields
+        write_json(self.path / "run.json", self._run)
+
+
+def _without_secrets(command: list[str]) -> list[str]:
+    def about_the_heartbeat(*arguments: str) -> bool:
+        return any(argument.startswith("--heartbeat") for argument in arguments)
+
+    return [
+        re.sub(r"https?://\S+", "<secret>", argument) if about_the_heartbeat(before, argument) else argument
+        for before, argument in zip(["", *command], command, strict=False)
+    ]
 
 
 @contextmanager

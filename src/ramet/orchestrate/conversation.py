@@ -34,9 +34,12 @@ class Conversation:
         self._calls[call.seat] += 1
         earlier = [turn for turn in self._turns if turn.model == call.model]
         episode, trained = self._episode, self._trained and call.model is None
+        episode.unanswered = call.messages
         turn = await speaker.answer(
             call, Occasion(episode.id, seed, sampling, earlier, first, episode.group_id, trained)
         )
+        if episode.unanswered is call.messages:
+            episode.unanswered = None
         turn.seat, turn.model, turn.train = call.seat, call.model, turn.train and call.model is None
         self._turns.append(turn)
         return turn.reply

@@ -13,7 +13,7 @@ from itertools import count
 from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.inflight_cap import InflightCap
 from ramet.orchestrate.source import Source
-from ramet.records import Completion, Request, Sampler, TokenSource
+from ramet.records import Completion, Load, Metrics, Request, Sampler, TokenSource
 
 LOAD_SECONDS = 2.0
 
@@ -23,6 +23,7 @@ _Held = tuple[str, Request, asyncio.Future[Completion], TokenSource]
 class Dispatcher:
     def __init__(self, config: ConcurrencyConfig, lockstep: bool) -> None:
         self.cap, self._lockstep = InflightCap(config), lockstep
+        self._load = Load(0.0, 0)
         self._queues: dict[Source, deque[tuple[int, asyncio.Future[None]]]] = defaultdict(deque)
         self._tickets = count()
         self._live: Counter[Source] = Counter()
@@ -64,11 +65,22 @@ class Dispatcher:
         self._pump_soon()
         return await completion
 
+    def gauges(self) -> Metrics:
+        return {
+            "inference/inflight": sum(list(self._live.values())),
+            "inference/inflight_cap": self.cap.episodes,
+            "inference/queued": sum(map(len, list(self._queues.values()))),
+            "inference/kv_usage": self._load.kv_usage,
+            "inference/preemptions": self._load.preemptions,
+        }
+
     async def follow(self, sampler: Sampler) -> None:
         """Keep the cap in step with the sampler's load, until cancelled."""
-        while not self._lockstep:  # where the clock must not shape a batch
+        while True:
             await asyncio.sleep(LOAD_SECONDS)
-            self.cap.observe(await sampler.load(), self._live.total())
+            self._load = await sampler.load()
+            if not self._lockstep:  # where the clock must not shape a batch
+                self.cap.observe(self._load, self._live.total())
 
     def _pump_soon(self) -> None:
         if not self._pump_due:

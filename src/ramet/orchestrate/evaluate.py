@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ramet.monitor.monitor import Monitor
+from ramet.monitor.scores import Scoreboard, as_metrics
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.player import Player
-from ramet.orchestrate.scores import Scoreboard, as_metrics
-from ramet.orchestrate.source import Source
+from ramet.orchestrate.source import Draw, Source
 from ramet.orchestrate.source_config import EvalSources
 from ramet.records import Group
 
@@ -42,7 +42,7 @@ class Evaluator:
             source.rewind()
             while draw := await source.draw(epochs=1):
                 draws.append((source, draw))
-        groups: list[Group] = await together(self._player.group(source, draw, step) for source, draw in draws)
+        groups: list[Group] = await together(self._play(source, draw, step) for source, draw in draws)
         seconds = time.monotonic() - started
         for source in self._sources:
             self._player.health[source].check_ever_worked()
@@ -52,3 +52,8 @@ class Evaluator:
             boards[record["source"]].add(record)
         summaries = {name: board.summary() for name, board in boards.items()}
         self._monitor.record(step, {"time/eval": seconds} | as_metrics(summaries))
+
+    async def _play(self, source: Source, draw: Draw, step: int) -> Group:
+        group = await self._player.group(source, draw, step)
+        self._monitor.beat()
+        return group

@@ -54,6 +54,12 @@ class SourceHealth:
             self._probe = asyncio.create_task(self._outlast_outage())
         return await asyncio.shield(self._probe)
 
+    def waits(self) -> list[str]:
+        if self._probe is None or self._probe.done():
+            return []
+        patience = self._source.config.env.max_outage
+        return [f"Source {self._source.name!r} waits for a task to work again (env.max_outage is {patience:g} s)."]
+
     def check_ever_worked(self) -> None:
         if self.known_good is None and (failure := self._first_failure):
             kind = UserError if failure.cause == PromptTooLong.__name__ else RunError

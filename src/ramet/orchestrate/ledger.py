@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ramet.monitor.episode_records import Record
-from ramet.orchestrate.scores import place, score
+from ramet.monitor.scores import place, score
 from ramet.orchestrate.source import Draw, Source
 
 

@@ -91,7 +91,8 @@ class Orchestrator:
         self._backlog.pace(self._waited + trained, self._waited, idle)
         self._warn_without_signal(step, groups, result.metrics["tokens/trained"] > 0)
         self._warn_of_mismatch(result.metrics.get("mismatch_kl/mean", 0.0))
-        return metrics | result.metrics | {"time/wait": self._waited, "time/train": trained}, groups
+        times = {"time/wait": self._waited, "time/train": trained, "time/sampler_idle": idle}
+        return metrics | result.metrics | result.speed | times, groups
 
     def state(self) -> dict[str, Any]:
         untrained = [(entry.source, entry.draw) for entry in self._backlog.entries]

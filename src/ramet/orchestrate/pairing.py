@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ramet.monitor.episode_records import Record
-from ramet.orchestrate.intervals import mean_interval
-from ramet.orchestrate.scores import score
+from ramet.monitor.intervals import mean_interval
+from ramet.monitor.scores import score
 
 TaskScores = dict[tuple[str, str], list[float]]
 """By a task's id and hash. A task whose episodes were all errors has an empty list."""

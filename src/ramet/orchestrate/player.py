@@ -6,20 +6,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from ramet.env.attempt import Attempt
 from ramet.env.gateway import Gateway
-from ramet.env.wire import Ending, Job, Rollout, ScoreGroup
+from ramet.env.pool import WORKER_CAUSES
+from ramet.env.wire import Chat, Ending, Job, Rollout, ScoreGroup
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.conversation import Conversation, Voice, keyed_seed
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.health import SourceHealth
 from ramet.orchestrate.source import Draw, Source
 from ramet.orchestrate.speakers import Speaker
-from ramet.records import Episode, Group, Result, Task
+from ramet.records import Episode, Group, Metrics, Reply, Result, Scope, Task, Watched
 
 
-class Player:
+class _Playing(NamedTuple):
+    source: Source
+    group: Group
+    episode: Episode
+    started: float
+
+
+class Player(Watched):
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -32,6 +41,7 @@ class Player:
         self._gateway, self._probe_numbers = Gateway(), count(1)
         self._spacing, self._next_start = 60 / tasks_per_minute if tasks_per_minute else 0, 0.0
         self.health = {source: SourceHealth(source, partial(self._probe, source)) for source in speakers}
+        self._playing: dict[int, _Playing] = {}
 
     async def group(self, source: Source, draw: Draw, round_: int, siblings: Sequence[int] | None = None) -> Group:
         """`round_` tells apart the uses of a task: the epoch in training, and the step in evaluation."""
@@ -44,6 +54,26 @@ class Player:
                 health.note(draw, episode)
             if not await health.should_repeat(group, number):
                 return group
+
+    def gauges(self) -> Metrics:
+        return self._dispatcher.gauges()
+
+    def running(self) -> list[tuple[Group, Episode, float]]:
+        return [playing[1:] for playing in list(self._playing.values())]
+
+    def waits(self) -> list[str]:
+        waiting: dict[tuple[Source, bool], list[_Playing]] = {}
+        for playing in list(self._playing.values()):
+            waiting.setdefault((playing.source, playing.episode.unanswered is not None), []).append(playing)
+        sentences = []
+        for (source, on_the_model), (oldest, *others) in waiting.items():
+            idle = source.config.env.timeout.idle
+            whom = "the model" if on_the_model else f"their own code (env.timeout.idle is {idle:g} s)"
+            sentences.append(
+                f"Episodes of {source.name!r} that wait for {whom}: {1 + len(others)}. "
+                f"The oldest, {oldest.episode.id}, began {time.monotonic() - oldest.started:.0f} s ago."
+            )
+        return sentences + [wait for health in self.health.values() for wait in health.waits()]
 
     async def aclose(self) -> None:
         await together(health.close() for health in self.health.values())
@@ -64,31 +94,42 @@ class Player:
         return (group.successful or group.episodes)[0]
 
     async def _play(self, source: Source, draw: Draw, group_id: str, siblings: Sequence[int] | None) -> Group:
-        episodes = await together(
-            self._episode(source, draw, group_id, sibling) for sibling in siblings or range(source.group_size)
+        group = Group(group_id, source.kind, source.name, draw.task, draw.id, draw.hash, draw.epoch, [])
+        group.episodes = await together(
+            self._episode(source, draw, group, sibling) for sibling in siblings or range(source.group_size)
         )
-        group = Group(group_id, source.kind, source.name, draw.task, draw.id, draw.hash, draw.epoch, episodes)
         if source.pool.scores_groups and group.successful:
             await self._score(source, group)
         return group
 
-    async def _episode(self, source: Source, draw: Draw, group_id: str, sibling: int) -> Episode:
+    async def _episode(self, source: Source, draw: Draw, group: Group, sibling: int) -> Episode:
         seed = keyed_seed(source.seed, source.name, draw.index, draw.epoch, sibling)
-        episode = Episode(f"{group_id}-{sibling}", seed, model=self._speakers[source].name, group_id=group_id)
+        episode = Episode(f"{group.id}-{sibling}", seed, model=self._speakers[source].name, group_id=group.id)
         async with self._dispatcher.slot(source):
             started = time.monotonic()
             begin = partial(self._attempt, source, episode, draw.task)
+            self._playing[id(episode)] = _Playing(source, group, episode, started)
             try:
-                _settle(episode, await source.pool.run(begin, queued=self._dispatcher.parked))
+                ending = await source.pool.run(begin, queued=self._dispatcher.parked)
+                _settle(episode, ending, "worker" if ending.cause in WORKER_CAUSES else "episode")
             finally:
+                del self._playing[id(episode)]
                 self._speakers[source].release(episode.id)
-        episode.seconds = time.monotonic() - started
+        self.moved = time.monotonic()
+        episode.seconds = self.moved - started
         return episode
 
     @contextmanager
     def _attempt(self, source: Source, episode: Episode, task: Task) -> Iterator[tuple[Job, Attempt]]:
         policy = self._speakers[source], source.config.sampling
-        attempt = Attempt(Conversation(episode, policy, self._frozen, trained=source.kind == "train").chat)
+        conversation = Conversation(episode, policy, self._frozen, trained=source.kind == "train")
+
+        async def chat(call: Chat) -> Reply:
+            reply = await conversation.chat(call)
+            self.moved = time.monotonic()
+            return reply
+
+        attempt = Attempt(chat)
         with self._gateway.admit(attempt) as secret:
             # The environment's seed has 32 bits, which every library takes.
             yield Rollout(task, episode.id, episode.seed % 2**32, self._gateway.base_url, secret), attempt
@@ -100,7 +141,7 @@ class Player:
         for episode, own in zip(episodes, ending.value or [ending] * len(episodes), strict=True):
             if own.outcome == "ok" and episode.result:
                 own = Ending("ok", _rescored(episode.result, own.value))
-            _settle(episode, own)
+            _settle(episode, own, "episode" if ending.outcome == "ok" else "group")
 
 
 def _rescored(old: Result, new: Result) -> Result:
@@ -111,7 +152,7 @@ def _rescored(old: Result, new: Result) -> Result:
     )
 
 
-def _settle(episode: Episode, ending: Ending) -> None:
+def _settle(episode: Episode, ending: Ending, scope: Scope) -> None:
     if ending.outcome == "ok" and isinstance(rewards := ending.value.reward, Mapping):
         unpaid = sorted({turn.seat for turn in episode.turns if turn.train} - rewards.keys())
         if unpaid:
@@ -119,3 +160,4 @@ def _settle(episode: Episode, ending: Ending) -> None:
             ending = Ending("error", cause="BadReward", error=why)
     episode.outcome, episode.result = ending.outcome, ending.value
     episode.cause, episode.error = ending.cause, ending.error
+    episode.scope = None if ending.outcome == "ok" else scope

@@ -110,7 +110,8 @@ class Supervised:
         self.rows.update(batch.rows)
         self._steps_done = step
         progress = {"data/epoch": self.rows["read"] / len(self._feed.examples)}
-        return result.metrics | progress | {f"data/{fate}": count for fate, count in batch.rows.items()}, []
+        progress |= {f"data/{fate}": count for fate, count in batch.rows.items()}
+        return result.metrics | result.speed | progress, []
 
     def state(self) -> dict[str, Any]:
         return {"steps": self._steps_done, "rows": self.rows, "fingerprint": self._feed.examples.fingerprint}

@@ -5,10 +5,10 @@ import math
 import time
 
 from ramet.monitor.monitor import Monitor
+from ramet.monitor.scores import Scoreboard, Summary
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.ledger import Ledger
 from ramet.orchestrate.player import Player
-from ramet.orchestrate.scores import Scoreboard, Summary
 from ramet.orchestrate.source import Draw, Source
 
 STEP = 0
@@ -43,11 +43,14 @@ class Sweep:
             self._finished += 1
         planned = self._ledger.planned.values()
         self._planned = None if None in planned else sum(filter(None, planned))
+        self._monitor.begin_recording()
+        self._monitor.plan(self._planned)
+        self._monitor.advance(self._finished)
         if self._finished:
             self._monitor.say(f"Resuming with {self._progress} done.")
 
     async def run(self, player: Player, max_inflight: int) -> None:
-        self._monitor.console.progress(description="evaluating", total=self._planned, completed=self._finished)
+        self._monitor.doing("evaluating")
         for source, draw in self._ledger.known_good.items():
             # Or a resume that owes only tasks which always fail would pass for a source that never worked.
             player.health[source].known_good = draw
@@ -74,7 +77,8 @@ class Sweep:
 
     def _advance(self, episodes: int) -> None:
         self._finished += episodes
-        self._monitor.console.progress(completed=self._finished)
+        self._monitor.advance(self._finished)
+        self._monitor.beat()
         if time.monotonic() - self._last_report >= REPORT_SECONDS:  # a log has no progress bar
             self._last_report = time.monotonic()
             self._monitor.say(f"{self._progress} done.")

@@ -5,6 +5,7 @@ On several ranks, each makes every call with the same arguments and gets the sam
 
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ from ramet.train.losses import build_rl_loss
 from ramet.train.schedule import learning_rate
 from ramet.train.step_loss import StepLoss, policy_members
 from ramet.train.updater import Updater
+from ramet.train.utilisation import Utilisation
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class ForestTrainer:
         self.budget = token_budget(config.micro_batch_tokens, model.device)
         self._peak_lr = config.optim.lr_for(objective)
         self._rl_loss = build_rl_loss(config.loss if isinstance(config, TrainerConfig) else IPOConfig())
+        self._utilisation, self._speed = Utilisation(model), Metrics()
         self._non_finite_streak = 0
 
     def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
@@ -59,12 +62,12 @@ class ForestTrainer:
         self.updater.clear_gradients()
         if not math.isfinite(norm):
             self._count_non_finite(step)
-        return StepResult(metrics, updated)
+        return StepResult(metrics, updated, self._speed)
 
     def backward(self, samples: Sequence[Sample]) -> Metrics:
         """Add the gradient of the samples' loss to the parameters."""
         loss, load, mesh = StepLoss(self._rl_loss, samples), ExpertLoad(self.model), self.model.mesh
-        forests = self._forests(loss.samples)
+        started, forests = time.perf_counter(), self._forests(loss.samples)
         seeing = any(forest.has_images for forest in forests)
         sums: Metrics = defaultdict(float)
         for forest in own_forests(forests, mesh):
@@ -77,6 +80,7 @@ class ForestTrainer:
             sums["entropy/mean"] += float(scores.entropies.sum()) / loss.scored_tokens
             if loss.sampled_tokens:
                 sums["mismatch_kl/mean"] += float((np.expm1(log_ratios) - log_ratios).sum()) / loss.sampled_tokens
+        self._speed = self._utilisation.metrics(forests, time.perf_counter() - started)
         metrics: Metrics = defaultdict(float)
         for of_rank in mesh.gather(dict(sums) | loss.metrics()):
             for key, value in of_rank.items():

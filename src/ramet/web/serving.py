@@ -50,6 +50,16 @@ async def serve(app: FastAPI, listener: socket.socket, closing: asyncio.Event) -
         closed.cancel()
 
 
+async def serve_while(app: FastAPI, listener: socket.socket, work: Awaitable[None]) -> None:
+    closing = asyncio.Event()
+    serving = asyncio.create_task(serve(app, listener, closing))
+    try:
+        await work
+    finally:
+        closing.set()
+        await serving
+
+
 def json_app(hint: str) -> FastAPI:
     """Every error is answered as an `ApiError`. `hint` follows the refusal of an unknown route."""
 

@@ -48,10 +48,11 @@ def job_script(command: str, slurm: SlurmConfig, deployment: DeploymentConfig, r
     return "\n".join(lines) + "\n"
 
 
-def submit_held(script: Path) -> str:
-    """The job's id. It starts after `release`."""
+def submit_held(script: Path, variables: dict[str, str]) -> str:
+    """The job's id. It starts after `release`, with `variables` beside our own."""
     try:
-        return ask_slurm("sbatch", "--parsable", "--hold", str(script)).split()[-1].partition(";")[0]
+        answer = ask_slurm("sbatch", "--parsable", "--hold", str(script), variables=variables)
+        return answer.split()[-1].partition(";")[0]
     except UserError as error:
         if "gres" in str(error).lower() or "node configuration" in str(error):
             raise UserError(f"{error}\nOn a cluster without GPUs, set deployment.gpus_per_node = 0.") from None
@@ -67,9 +68,10 @@ def is_queued(job: str) -> bool:
     return job in ask_slurm("squeue", "--me", "--noheader", "--format=%i").split()
 
 
-def ask_slurm(*command: str) -> str:
+def ask_slurm(*command: str, variables: dict[str, str] | None = None) -> str:
+    environment = os.environ | (variables or {})
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=ANSWER_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=ANSWER_SECONDS, env=environment)
     except OSError as error:
         raise UserError(f"[slurm] needs {command[0]}, which cannot be run here: {error.strerror}.") from None
     except subprocess.TimeoutExpired:

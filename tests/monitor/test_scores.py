@@ -6,9 +6,9 @@ from statistics import fmean
 import pytest
 
 from ramet.monitor.episode_records import episode_record
-from ramet.orchestrate.intervals import critical_t
+from ramet.monitor.intervals import critical_t
+from ramet.monitor.scores import Scoreboard, as_metrics
 from ramet.orchestrate.pairing import pair, task_scores
-from ramet.orchestrate.scores import Scoreboard, as_metrics
 from ramet.records import Episode, Group, Result
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ramet.monitor.episode_records import Record
-from ramet.orchestrate.intervals import mean_interval
+from ramet.monitor.intervals import mean_interval
 from ramet.records import Metrics
 
 Summary = dict[str, Any]

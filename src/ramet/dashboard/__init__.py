@@ -1,0 +1,1 @@
+"""`ramet dashboard`. It reads run directories, and nothing else."""

@@ -1,0 +1,123 @@
+"""`episodes.jsonl` as a row of numbers per episode. The episodes themselves stay in the file."""
+
+import json
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ramet.dashboard.files import Folder, parse
+from ramet.dashboard.filtering import Filter, holds_text
+from ramet.dashboard.line_index import SLICE_SECONDS, LineIndex
+from ramet.monitor.episode_records import Record
+from ramet.monitor.scores import Scoreboard
+from ramet.records import Ints
+
+_WHOLE, _REAL = ("offset", "length", "id", "group_id", "step"), ("reward", "advantage", "tokens", "seconds")
+_WORDS = "kind", "source", "outcome"
+_ROW = np.dtype([*((name, "<i8") for name in _WHOLE + _WORDS), *((name, "<f8") for name in _REAL)])
+_PACKED = struct.Struct(f"<{len(_WHOLE + _WORDS)}q{len(_REAL)}d")
+SEARCHES_KEPT = 4
+
+
+def sampled_tokens(record: Record) -> int:
+    return sum(turn["completion_tokens"] for turn in record["turns"] if not turn["model"])
+
+
+class EpisodeIndex(LineIndex):
+    """An episode's number is its place in the file. Texts are held as their hashes."""
+
+    def __init__(self, folder: Folder, scored: bool) -> None:
+        """With `scored`, the whole file is one evaluation."""
+        self._scored = scored
+        super().__init__(folder, "episodes.jsonl")
+
+    def _clear(self) -> None:
+        self._packed = bytearray()
+        self._table = np.empty(0, _ROW)
+        self._searches: dict[str, bytearray] = {}  # by text: whether each episode so far holds it
+        self._words: dict[str, set[str]] = {name: set() for name in _WORDS}
+        self.boards: defaultdict[str, Scoreboard] = defaultdict(Scoreboard)
+
+    def _add(self, record: Record, offset: int, length: int) -> None:
+        whole = offset, length, hash(record["id"]), hash(record["group_id"]), int(record["step"])
+        reals = record["reward"], record["advantage"], sampled_tokens(record), record["seconds"]
+        words = [str(record[name]) for name in _WORDS]
+        row = _PACKED.pack(*whole, *map(hash, words), *(np.nan if real is None else float(real) for real in reals))
+        if self._scored:
+            self.boards[record["source"]].add(record)
+        self._packed += row
+        for name, word in zip(_WORDS, words, strict=True):
+            self._words[name].add(word)
+
+    @property
+    def table(self) -> np.ndarray:
+        if self._packed:
+            self._table, self._packed = np.append(self._table, np.frombuffer(self._packed, _ROW)), bytearray()
+        return self._table
+
+    @property
+    def words(self) -> dict[str, list[str]]:
+        """The kinds, sources and outcomes that occur."""
+        return {name: sorted(words) for name, words in self._words.items()}
+
+    def numbers(self, field: str, text: str) -> list[int]:
+        return np.flatnonzero(self.table[field] == hash(text)).tolist()
+
+    def read(self, numbers: Iterable[int]) -> list[Record]:
+        """Without those that a rewind has just taken away."""
+        return [record for line in self._lines(numbers) if (record := parse(line)) and "turns" in record]
+
+    def select(self, wanted: Filter) -> tuple[Ints, float]:
+        """The numbers in the filter's order, and the share of the episodes that have been searched for its text."""
+        table = self.table[: wanted.upto]
+        passing, searched = np.ones(len(table), bool), 1.0
+        for name in _WORDS:
+            if word := getattr(wanted, name):
+                passing &= table[name] == hash(word)
+        for name, (low, high) in wanted.ranges.items():
+            passing &= (low <= table[name]) & (table[name] <= high)
+        if wanted.text and len(table):
+            found = np.array(self._search(wanted.text.lower()), bool)[: len(table)]
+            passing &= np.pad(found, (0, len(table) - len(found)))
+            searched = len(found) / len(table)
+        numbers = np.flatnonzero(passing)[::-1]
+        keys = table[wanted.sort.lstrip("-")][numbers] * (-1 if wanted.sort.startswith("-") else 1)
+        return numbers[np.argsort(keys, kind="stable")], searched
+
+    def _search(self, text: str) -> bytearray:
+        found = self._searches[text] = self._searches.pop(text, bytearray())
+        if len(self._searches) > SEARCHES_KEPT:
+            del self._searches[next(iter(self._searches))]
+        # Most lines can be ruled out unparsed. Bytes change case only within ASCII.
+        written = json.dumps(text)[1:-1].encode() if text.isascii() else b""
+        deadline = time.monotonic() + SLICE_SECONDS
+        for line in self._lines(range(len(found), len(self.table))):
+            found.append(written in line.lower() and holds_text(parse(line) or {}, text))
+            if time.monotonic() > deadline:
+                break
+        return found
+
+    def _lines(self, numbers: Iterable[int]) -> Iterator[bytes]:
+        offsets, lengths = self.table["offset"], self.table["length"]
+        if len(offsets):
+            with self._folder.open(self._name) as file:
+                for number in numbers:
+                    file.seek(offsets[number])
+                    yield file.read(lengths[number])
+
+
+def spread(rewards: np.ndarray, bins: int = 20) -> list[dict[str, Any]]:
+    """A histogram. A few distinct rewards get a bar each."""
+    values, counts = np.unique(rewards[np.isfinite(rewards)], return_counts=True)
+    lows = highs = values
+    if len(values) > bins:
+        edges = np.linspace(values[0], values[-1], bins + 1)
+        counts, lows, highs = np.histogram(values, edges, weights=counts)[0], edges[:-1], edges[1:]
+    return [
+        {"low": low, "high": high, "count": count}
+        for low, high, count in zip(lows.tolist(), highs.tolist(), counts.tolist(), strict=True)
+    ]

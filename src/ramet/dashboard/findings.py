@@ -1,0 +1,137 @@
+"""Why a run may not be learning, in plain words."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ramet.dashboard.metric_index import MetricIndex
+from ramet.monitor.scores import Summary
+
+RECENT_STEPS = 10
+EARLIER_STEPS = 100
+
+
+class Finding(NamedTuple):
+    level: Literal["error", "warning", "note"]
+    title: str
+    text: str
+    episodes: Mapping[str, str | float] | None = None
+    """A filter that shows those concerned."""
+
+
+class Trend:
+    """A run's latest steps, beside those before them."""
+
+    def __init__(self, metrics: MetricIndex) -> None:
+        self._metrics, steps = metrics, metrics.between("time/step", 0, math.inf)[0]
+        self.count = min(RECENT_STEPS, math.ceil(len(steps) / 2))
+        self.start = float(steps[-self.count]) if self.count else math.inf
+        self.span = "the last step" if self.count == 1 else f"the last {self.count} steps"
+
+    def recent(self, key: str) -> np.ndarray:
+        return self._metrics.between(key, self.start, math.inf)[1]
+
+    def earlier(self, key: str) -> np.ndarray:
+        return self._metrics.between(key, self.start - EARLIER_STEPS, self.start - 1)[1]
+
+    def mean(self, key: str) -> float:
+        return _mean(self.recent(key))
+
+    def totals(self, prefix: str) -> dict[str, float]:
+        return {key: self.recent(key).sum() for key in self._metrics.columns if key.startswith(prefix)}
+
+
+def training_findings(metrics: MetricIndex) -> list[Finding]:
+    trend = Trend(metrics)
+    checks = _no_signal, _cut_off, _mismatch, _failures, _skipped, _rows, _waiting
+    return [finding for check in checks for finding in check(trend)] if trend.count else []
+
+
+def eval_findings(summaries: Mapping[str, Summary]) -> Iterator[Finding]:
+    kinds = (
+        ("errors", "Episodes failed", "They are left out of the score. --resume runs them again.", "error"),
+        ("timeouts", "Episodes timed out", "They count as misses.", "timeout"),
+        ("cut_off", "Replies are cut off", "Raise max_completion_tokens or seq_len.", ""),
+    )
+    for source, summary in summaries.items():
+        for key, title, advice, outcome in kinds:
+            if summary[key] > (0 if outcome else 0.1 * summary["episodes"]):
+                text = f"{summary[key]:,} of {summary['episodes']:,} episodes of {source}. {advice}"
+                yield Finding("warning", title, text, {"source": source, "outcome": outcome} if outcome else None)
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if len(values) else 0.0
+
+
+def _no_signal(trend: Trend) -> Iterator[Finding]:
+    if (share := trend.mean("groups/no_signal")) >= 0.75:
+        reward = trend.mean("reward/mean")
+        why = "are too easy by now" if reward >= 0.9 else "are too hard or too easy, or the reward is too coarse"
+        text = (
+            f"In {trend.span}, {share:.0%} of groups gave all their episodes the same reward, and so taught nothing. "
+            f"The mean reward is {reward:.3g}. It may be that the tasks {why}."
+        )
+        yield Finding("warning", "No signal", text, {"kind": "train", "step_min": trend.start})
+
+
+def _cut_off(trend: Trend) -> Iterator[Finding]:
+    if (share := trend.mean("episodes/cut_off")) >= 0.3:
+        text = (
+            f"In {trend.span}, {share:.0%} of episodes reached a token limit before the model had finished. "
+            "Unless that is meant, raise max_completion_tokens or seq_len."
+        )
+        yield Finding("warning", "Replies are cut off", text, {"step_min": trend.start, "sort": "-tokens"})
+
+
+def _mismatch(trend: Trend) -> Iterator[Finding]:
+    now, before = trend.mean("mismatch_kl/mean"), _mean(trend.earlier("mismatch_kl/mean"))
+    if (rising := now > max(0.01, 3 * before)) or now > 0.1:
+        text = (
+            f"The sampler and the trainer disagree: mismatch_kl is {now:.2g} in {trend.span}, and was {before:.2g}. "
+            "Lower max_off_policy_steps or the learning rate. At staleness 0, suspect the sampler's weights."
+        )
+        yield Finding("warning", "Mismatch is rising" if rising else "Mismatch is high", text)
+
+
+def _failures(trend: Trend) -> Iterator[Finding]:
+    keys = "episodes/errors", "episodes/timeouts", "episodes/ok"
+    counts = [[period(key).sum() for key in keys] for period in (trend.recent, trend.earlier)]
+    now, before = ((errors + timeouts) / max(1, errors + timeouts + ok) for errors, timeouts, ok in counts)
+    if (rising := now > max(0.05, 2 * before)) or now > 0.1:
+        causes = trend.totals("failures/")
+        source, _, cause = max(causes, key=causes.__getitem__, default="").removeprefix("failures/").rpartition("/")
+        text = (
+            f"In {trend.span}, {now:.0%} of episodes failed, against {before:.0%} before. "
+            f"The commonest cause is {cause}, in {source}."
+        )
+        shown = {"source": source, "outcome": "timeout" if cause in ("timeout", "idle") else "error"}
+        yield Finding("warning", "Errors are rising" if rising else "Many episodes fail", text, shown)
+
+
+def _skipped(trend: Trend) -> Iterator[Finding]:
+    if count := trend.recent("optim/skipped").sum():
+        yield Finding("warning", "Steps are skipped", f"The gradient was not finite in {count:.0f} of {trend.span}.")
+
+
+def _rows(trend: Trend) -> Iterator[Finding]:
+    lost = trend.recent("data/cut").sum() + trend.recent("data/dropped").sum()
+    if (share := lost / max(1, trend.recent("data/read").sum())) >= 0.1:
+        text = f"In {trend.span}, {share:.0%} of rows lost trained tokens to data.seq_len, or had none."
+        yield Finding("warning", "Rows are cut", text)
+
+
+def _waiting(trend: Trend) -> Iterator[Finding]:
+    if not (busy := trend.mean("time/wait") + trend.mean("time/train")):
+        return
+    waiting, idle = trend.mean("time/wait") / busy, trend.mean("time/sampler_idle") / busy
+    text = f"In {trend.span}, the trainer waited for episodes {waiting:.0%} of the time"
+    if min(waiting, idle) > 0.5:
+        advice = "Speed up the rollouts, or raise env.workers or max_off_policy_steps."
+        yield Finding("warning", "Both wait for the environment", f"{text}, and the sampler idled {idle:.0%}. {advice}")
+    elif waiting > 0.5:
+        yield Finding("note", "The trainer waits for the sampler", f"{text}. Sampling sets the pace.")
+    else:
+        yield Finding("note", "The sampler waits for the trainer", f"{text}. Training sets the pace.")

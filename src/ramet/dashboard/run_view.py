@@ -1,0 +1,170 @@
+"""What the page is told about one run."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ramet.dashboard.episode_index import EpisodeIndex, sampled_tokens, spread
+from ramet.dashboard.files import Folder, parse
+from ramet.dashboard.filtering import Filter
+from ramet.dashboard.findings import Finding, eval_findings, training_findings
+from ramet.dashboard.metric_index import MetricIndex
+from ramet.monitor.console import text_of
+from ramet.monitor.episode_records import Record
+from ramet.monitor.present import LIVE
+from ramet.monitor.run_directory import FORMAT
+
+Json = dict[str, Any]
+
+LOST_SECONDS = 120
+STILL_SECONDS = 120
+PAGE_SIZE = 50
+TAIL_BYTES = 2**18
+PREVIEW = 240
+
+
+def headline(folder: Folder) -> Json | None:
+    """A row of the list of runs, which needs no index. None if the folder holds no run that we can read."""
+    run = folder.read("run.json")
+    if run.get("format") != FORMAT or not isinstance(run.get("created"), int | float):
+        return None
+    status, updated = run.get("status"), max(map(folder.modified, ("run.json", "metrics.jsonl", LIVE)))
+    if status == "running" and run.get("slurm_job") and not folder.modified(LIVE):
+        status = "queued"
+    elif status == "running" and time.time() - updated > LOST_SECONDS:
+        status = "lost"
+    latest: Json = {}
+    for line in _last_lines(folder):
+        latest |= line if line.get("step") is not None else {}
+    model = folder.read("config.json").get("model")
+    return {
+        **{key: run.get(key) for key in ("kind", "created", "total", "error", "attempt")},
+        "name": folder.name,
+        "title": folder.root.name if folder.name == "." else folder.name,
+        "status": status,
+        "updated": updated,
+        "model": model.get("name") if isinstance(model, dict) else None,
+        "latest": latest,
+    }
+
+
+def _last_lines(folder: Folder) -> list[Json]:
+    with suppress(OSError), folder.open("metrics.jsonl") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        return [record for line in file if line.endswith(b"\n") and (record := parse(line))]
+    return []
+
+
+class RunView:
+    def __init__(self, folder: Folder, kind: str, created: float) -> None:
+        self._folder, self._is_eval = folder, kind == "eval"
+        self._metrics, self._episodes = MetricIndex(folder, created), EpisodeIndex(folder, scored=self._is_eval)
+
+    def describe(self) -> Json:
+        run = headline(self._folder) or {}
+        live = self._live()
+        live.pop("episodes", None)
+        findings, scores = list(_state_findings(run, live)), {}
+        with self._metrics.current() as metrics:
+            findings += training_findings(metrics)
+            keys = {key: {"gauge": column.gauge, "last": column.values[-1]} for key, column in metrics.columns.items()}
+            indexed, unreadable = metrics.share, metrics.unreadable
+        if self._is_eval:
+            with self._episodes.current() as episodes:
+                scores = {source: board.summary() for source, board in episodes.boards.items()}
+                indexed = episodes.share
+            findings += eval_findings(scores)
+        if unreadable := unreadable + self._episodes.unreadable:
+            findings.append(
+                Finding("warning", "Damaged lines", f"Lines that cannot be read are left out: {unreadable:,}.")
+            )
+        return run | {
+            "config": self._folder.read("config.json"),
+            "live": live,
+            "keys": keys,
+            "scores": scores,
+            "findings": [finding._asdict() for finding in findings],
+            "indexed": indexed,
+        }
+
+    def series(self, keys: list[str], wanted: Filter) -> Json:
+        with self._metrics.current() as metrics:
+            return {key: metrics.series(key, wanted.step_min, wanted.step_max) for key in keys}
+
+    def table(self, wanted: Filter, page: int) -> Json:
+        running = self._running(wanted)
+        with self._episodes.current() as episodes:
+            numbers, searched = episodes.select(wanted)
+            rewards = episodes.table["reward"][numbers]
+            rewards = rewards[np.isfinite(rewards)]
+            return {
+                "rows": [_row(record) for record in episodes.read(numbers[page * PAGE_SIZE :][:PAGE_SIZE])],
+                "running": [_row(record) for record in running],
+                "count": len(numbers),
+                "recorded": len(episodes.table),
+                "page_size": PAGE_SIZE,
+                "mean_reward": rewards.mean() if len(rewards) else None,
+                "spread": spread(rewards),
+                "words": episodes.words,
+                "indexed": min(episodes.share, searched),
+            }
+
+    def episode(self, id_: str, wanted: Filter) -> Json:
+        """With its group, and its neighbours under the filter. `episode` is None if it is in neither file."""
+        with self._episodes.current() as episodes:
+            own = episodes.numbers("id", id_)[-1:]
+            if found := episodes.read(own):
+                numbers, searched = episodes.select(wanted)
+                siblings = episodes.read(episodes.numbers("group_id", found[0]["group_id"]))
+                places = np.flatnonzero(numbers == own[0]).tolist()
+                before = episodes.read(numbers[places[0] - 1 : places[0]] if places else [])
+                after = episodes.read(numbers[places[0] + 1 if places else 0 :][:1])
+                return {
+                    "episode": found[0],
+                    "group": siblings,
+                    "previous": before[0]["id"] if before else None,
+                    "next": after[0]["id"] if after else None,
+                    "place": places[0] + 1 if places else None,
+                    "count": len(numbers),
+                    "words": episodes.words,
+                    "indexed": min(episodes.share, searched),
+                }
+            indexed, words = episodes.share, episodes.words
+        running = self._running(Filter())
+        record = next((record for record in running if record["id"] == id_), None)
+        group = [other for other in running if record and other["group_id"] == record["group_id"]]
+        return {"episode": record, "group": group, "words": words, "indexed": indexed}
+
+    def _live(self) -> Json:
+        return self._folder.read(LIVE) if time.time() - self._folder.modified(LIVE) <= LOST_SECONDS else {}
+
+    def _running(self, wanted: Filter) -> list[Record]:
+        return [record for record in self._live().get("episodes", ()) if wanted.admits_running(record)]
+
+
+def _state_findings(run: Json, live: Json) -> Iterator[Finding]:
+    if run.get("status") == "failed":
+        yield Finding("error", "The run failed", run["error"] or "See its logs/.")
+    if run.get("status") == "lost":
+        text = "Its launcher has stopped writing, and left no status. It was probably killed. --resume goes on."
+        yield Finding("error", "The run has gone silent", text)
+    if live.get("still_seconds", 0) > STILL_SECONDS:
+        yield Finding("warning", f"Nothing has moved for {live['still_seconds']:.0f} s", "\n".join(live["waits"]))
+
+
+def _row(record: Record) -> Json:
+    messages, turns = record["messages"], record["turns"]
+    first_prompt = turns[0]["prompt"] if turns else record.get("unanswered", ())
+    asked = [messages[index] for index in first_prompt if messages[index].get("role") == "user"]
+    replies = [messages[turn["reply"]] for turn in turns if not turn["model"]]
+    fields = "id", "kind", "source", "step", "outcome", "cause", "reward", "advantage", "seconds"
+    return {field: record.get(field) for field in fields} | {
+        "tokens": sampled_tokens(record),
+        "cut_off": any(turn["finish_reason"] != "stop" for turn in turns if not turn["model"]),
+        "prompt": text_of(asked[-1].get("content"))[:PREVIEW] if asked else "",
+        "reply": text_of(replies[-1].get("content"))[:PREVIEW] if replies else "",
+    }

@@ -1,0 +1,71 @@
+"""How much of the devices' arithmetic a step used."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+
+from ramet.model.language_model import LanguageModel
+from ramet.records import Metrics
+from ramet.train.forest import Forest
+
+PEAK_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "L40S": 362}
+"""Dense bf16, by the maker's data sheets. The first name that a device's own holds counts."""
+
+
+class Utilisation:
+    """Counts the products that a step needs, at two FLOPs a multiply-add. What is computed again does not count."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, text = model, model.stock.config.get_text_config()
+        looked_up = {m.weight for m in model.decoder.modules() if isinstance(m, torch.nn.Embedding)}
+        stacked = {weight for layer in model.routing.layers for weight in layer.experts.parameters()}
+        self._per_token = sum(
+            _flops(weight) * (getattr(text, "num_experts_per_tok", 1) / len(weight) if weight in stacked else 1)
+            for weight in model.decoder.parameters()
+            if weight.ndim > 1 and weight not in looked_up
+        )
+        self._per_row = _flops(model.head.linear.weight)
+        size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        sizes = (getattr(text, "qk_head_dim", None) or size) + (getattr(text, "v_head_dim", None) or size)
+        self._per_pair = 6 * text.num_attention_heads * sizes
+        window = getattr(text, "sliding_window", None)
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+        attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
+        self._windows = [window if kind == "sliding_attention" else None for kind in attending]
+
+    def flops(self, forests: Sequence[Forest]) -> float:
+        seen = np.concatenate([forest.positions for forest in forests]) + 1
+        pairs = sum(self._windows.count(w) * int(seen.clip(max=w or len(seen)).sum()) for w in set(self._windows))
+        rows = sum(len(np.unique(forest.target_nodes)) for forest in forests)
+        return self._per_token * len(seen) + self._per_row * rows + self._per_pair * pairs
+
+    def metrics(self, forests: Sequence[Forest], seconds: float) -> Metrics:
+        """`forests` are those of all ranks, and `seconds` is for their forward and backward passes."""
+        if not forests:
+            return {}
+        peak = _peak(self._model.device, self._model.compute_dtype) * self._model.mesh.layout.ranks
+        tokens = sum(len(forest.tokens) for forest in forests)
+        return {"perf/mfu": self.flops(forests) / seconds / peak, "perf/tokens_per_second": tokens / seconds}
+
+
+def _flops(weight: torch.Tensor) -> int:
+    """A product forward, one for the input's gradient, and one for its own if it is trained."""
+    return weight.numel() * (6 if weight.requires_grad else 4)
+
+
+@cache
+def _peak(device: torch.device, dtype: torch.dtype) -> float:
+    """In FLOP/s. A device that is not listed is measured."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    if listed := next((peak for known, peak in PEAK_TFLOPS.items() if known in name), None):
+        return listed * 1e12
+    size, times = 8192 if name else 768, []
+    square = torch.ones(size, size, device=device, dtype=dtype)
+    for _ in range(4):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
