@@ -47,7 +47,9 @@ def write_run(folder: Path, steps: int, per_step: int) -> None:
         metrics.append([{"step": step, "time": time.time()} | {key: random.random() for key in keys}])
         siblings = [made_up_episode(f"train-source-0-{step}-{number}") for number in range(per_step)]
         group = Group(f"train-source-0-{step}", "train", "source", {}, step, "", 0, siblings)
-        episodes.append(episode_record(step, group, episode, WORDS.__getitem__) for episode in siblings)
+        episodes.append(
+            episode_record(step, group, episode, lambda ids: [WORDS[i] for i in ids]) for episode in siblings
+        )
 
 
 def read_to_the_end(address: str, route: str, **query: str) -> float:

@@ -3,7 +3,10 @@
 import asyncio
 import os
 import random
+import signal
+import subprocess
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -235,3 +238,23 @@ def looking():
         return reply.token_ids[0] / 100
 
     return Environment([{"image": PIL.Image.new("RGB", (24, 16), (30 * n, 9, 200))} for n in range(8)], rollout)
+
+
+def with_a_daemon(**args):
+    """Each worker has a child that has left its session and its parent, as a sandbox's server might."""
+    subprocess.run(["setsid", "--fork", "sleep", "1000"], check=True)
+    return letters(**args)
+
+
+def fatal_once(marker, turn):
+    """One episode has its worker killed from outside, at that turn of its first attempt."""
+
+    async def rollout(task, policy):
+        for number in range(3):
+            if number == turn and policy.episode_id.endswith("-1-2") and not Path(marker).exists():
+                Path(marker).touch()
+                threading.Timer(0.004, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            reward = await ask({"number": f"{task['number']} {number}"}, policy)
+        return reward
+
+    return Environment(numbered(100), rollout)

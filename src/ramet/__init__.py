@@ -13,9 +13,12 @@ from ramet.records import Reply, Result
 __all__ = ["Environment", "Policy", "Reply", "Result", "RunError", "UserError", "run", "tool_loop"]
 
 
-def run(command: str, config: Mapping[str, Any], *, resume: bool = False, clean: bool = False) -> Path:
+def run(
+    command: str, config: Mapping[str, Any], *, resume: bool | int | str | Path = False, clean: bool = False
+) -> Path:
     """Run `ramet <command>` on a config given as a dict, and return the run directory.
 
+    `resume` is True for the latest checkpoint, a step, or the path of another run's checkpoint.
     Raises `UserError` for a mistake in the config or the files that it names, and `RunError` for a failed run.
     """
     from ramet.launch.commands import run_dict  # here, so that importing an environment file stays quick

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +14,13 @@ def write_json(file: Path, value: Any) -> None:
     replace_text(file, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def replace_text(file: Path, text: str, sync: bool = True) -> None:
-    """Without `sync`, a reader still never sees half of it, though a power cut may leave that."""
-    draft = file.with_name(f".{file.name}.draft")
+def replace_text(file: Path, text: str, durably: bool = True) -> None:
+    """If not `durably`, a reader still never sees half of it, though a power cut may leave that."""
+    draft = _draft_of(file)
     try:
         draft.write_text(text, encoding="utf-8", errors="replace")
-        if sync:
-            _sync(draft)
+        if durably:
+            sync(draft)
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
@@ -28,18 +29,26 @@ def replace_text(file: Path, text: str, sync: bool = True) -> None:
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft folder, which replaces `folder` if the block succeeds."""
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    draft = new_draft(folder)
     try:
         yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _sync(path)
-        remove_folder(folder)
-        draft.rename(folder)
-        _sync(folder.parent)
+        put_in_place(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def new_draft(folder: Path) -> Path:
+    shutil.rmtree(draft := _draft_of(folder), ignore_errors=True)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def put_in_place(draft: Path, folder: Path) -> None:
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    remove_folder(folder)
+    draft.rename(folder)
+    sync(folder.parent)
 
 
 def remove_folder(folder: Path) -> None:
@@ -50,9 +59,27 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(folder.rename(doomed))
 
 
-def _sync(path: Path) -> None:
+def is_leftover(path: Path) -> bool:
+    """Whether it is what a kill leaves of a write or a removal."""
+    return path.name.startswith(".") and path.suffix in (".draft", ".removed")
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(file: Path) -> int:
+    """CRC-32, which finds damage at the speed of a disk. It is no guard against forgery."""
+    total = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")

@@ -98,7 +98,7 @@ def decode(url: str) -> "PIL.Image.Image":
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
-@lru_cache(maxsize=8)  # a group's siblings show the same image
+@lru_cache(maxsize=32)  # a group's siblings show the same image
 def thumbnail(url: str) -> str:
     image, file = decode(url), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))

@@ -1,6 +1,6 @@
 """The data that passes between packages, and the protocols of the two parts that compute."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -326,5 +326,8 @@ class Scorer(Protocol):
 class Trainer(Protocol):
     async def step(self, step: int, samples: Sequence[Sample]) -> StepResult: ...
 
-    async def save(self, folder: Path) -> None:
-        """Write the weights and the optimizer's state into a checkpoint that is being made."""
+    async def save(self, folder: Path, copied: Callable[[], None] | None) -> Mapping[str, int]:
+        """Write the weights and the optimizer's state into a checkpoint's draft, and return checksums by file.
+
+        With `copied`, it is called as soon as training may go on. A failure to write is an `OSError`.
+        """

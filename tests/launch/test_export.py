@@ -18,10 +18,11 @@ from tests.model.adapted import LORA, adapted, assert_same_logits, for_training,
 
 
 def save_step(run, step, model, origin):
-    async def write(folder):
+    async def write(folder, copied):
         write_checkpoint(model, origin, folder, frozenset({7}))
+        return {}
 
-    asyncio.run(Checkpoints(run, CheckpointConfig()).save(step, {}, write))
+    asyncio.run(Checkpoints(run, CheckpointConfig(), write).save(step, dict))
     return run / "checkpoints" / f"step_{step}"
 
 

@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 import ramet
-from ramet.model import tensor_store
 from tests import tiny
 from tests.runs import lines, rl_config, same_weights, source, status, steps
 
@@ -90,30 +89,13 @@ def test_steps_without_signal_count_and_say_why(model_folder, tmp_path, capsys):
     assert tiny.stock(run / "model").lm_head.weight.equal(tiny.stock(model_folder).lm_head.weight)
 
 
-def test_a_failed_save_leaves_the_previous_checkpoint_whole(model_folder, tmp_path, monkeypatch):
-    save = tensor_store.save
-
-    def fill_the_disk(folder, tensors):
-        save(folder, tensors)
-        if "step_2" in folder.name:
-            raise OSError("No space left on device")
-
-    config = rl_config(model_folder, tmp_path, ckpt={"interval": 1, "keep_last": 1})
-    with monkeypatch.context() as patch, pytest.raises(ramet.RunError, match="No space left"):
-        patch.setattr(tensor_store, "save", fill_the_disk)
-        ramet.run("rl", config)
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_1"]
-    run = ramet.run("rl", config, resume=True)
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_3"]
-
-
 def test_a_signal_saves_and_stops_and_the_resume_trains_each_task_once(model_folder, tmp_path):
     uneven = source("uneven", slow_seconds=0.2, count=15)
     config = rl_config(model_folder, tmp_path, [uneven], None, {"max_off_policy_steps": 2}, max_steps=None, epochs=2)
     config["run"], run = {"name": "run"}, tmp_path / "run"
     (tmp_path / "rl.json").write_text(json.dumps(config))
     launcher = subprocess.Popen([sys.executable, "-m", "ramet", "rl", "@", tmp_path / "rl.json"])
-    while not (run / "metrics.jsonl").exists() or (run / "metrics.jsonl").read_text().count("\n") < 4:
+    while not (run / "metrics.jsonl").exists() or len(steps(run)) < 4:
         assert launcher.poll() is None
         time.sleep(0.02)
     workers = psutil.Process(launcher.pid).children(recursive=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ramet.model import export, language_model, load
+from ramet.model import export, language_model, load, tensor_store
 from ramet.model.config import TrainerModelConfig
 from ramet.model.layout import plan_layout
 from ramet.records import TARGET, Request, Sample
@@ -152,7 +152,7 @@ def test_a_layer_that_another_size_of_the_model_skips_is_exported_as_trained(tmp
 def test_a_checkpoints_export_has_the_originals_names_however_it_stored_its_experts(tmp_path, per_expert):
     origin = tiny.save(tmp_path / "origin", "qwen3_moe", **FAMILIES["qwen3_moe"], num_experts_per_tok=2)
     tiny.stock(origin).save_pretrained(origin, save_original_format=per_expert)
-    ForestTrainer(model := tiny.ours(origin), TrainerConfig()).save(tmp_path / "checkpoint")
+    tensor_store.save(tmp_path / "checkpoint", ForestTrainer(model := tiny.ours(origin), TrainerConfig()).tensors())
     export.describe(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
     export.export_checkpoint(tmp_path / "checkpoint", tmp_path / "model", "float32")
     names = load_file(tmp_path / "model/model.safetensors").keys()

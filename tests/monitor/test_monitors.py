@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ramet
 from ramet.chat.renderer import Renderer
 from ramet.monitor import destinations, heartbeat
+from ramet.monitor.episode_records import token_texts_by
 from ramet.monitor.relay import values_of
 from ramet.records import TARGET, Sample
 from ramet.train.forest import pack
@@ -147,6 +148,12 @@ def test_the_console_shows_a_models_markup_and_escapes_as_text(model_folder, tmp
     printed = capsys.readouterr().out
     assert "</script> [red]rich[/nothing] \\x1b]0;title\\x07\\x9b2J" in printed
     assert not {"\x1b", "\x07", "\x9b"} & set(printed)
+
+
+def test_a_character_that_is_split_over_tokens_is_recorded_whole():
+    tokenizer = tiny.tokenizer()
+    texts = token_texts_by(tokenizer.decode)(tokenizer.encode("the ∑🌱") + tokenizer.encode("é")[:1])
+    assert texts == ["the", " ", "", "", "∑", "", "", "", "🌱", "\ufffd"]
 
 
 def test_mfu_counts_what_torch_counts_with_the_real_head_size(tmp_path):

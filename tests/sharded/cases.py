@@ -12,6 +12,7 @@ from ramet.launch.loader import load_dict
 from ramet.launch.sharded_model import sharded_trainer
 from ramet.model import export, load, lora
 from ramet.model.shard import gathered, local
+from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
@@ -107,7 +108,9 @@ def _run(trainer, case):
     seen["after"] = arrays(load.whole_weights(model))
     seen["share"] = sum(local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
     if case.save:
-        trainer.save(case.save)
+        writer = CheckpointWriter(trainer, describe=lambda folder: None)
+        writer.begin(case.save, in_background=True)
+        checksums_of([writer.written.result()])
     if case.export:
         export.export(model, tiny.tokenizer(), case.folder, case.export)
     return seen

@@ -3,6 +3,7 @@ import torch
 from transformers import get_cosine_schedule_with_warmup
 
 from ramet.errors import UserError
+from ramet.model import tensor_store
 from ramet.train.config import MuonConfig, TrainerConfig, TrainingOptions
 from ramet.train.muon import Muon, hidden_matrices, orthogonalise
 from ramet.train.schedule import learning_rate
@@ -88,7 +89,7 @@ def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_p
     whole, resumed = build(), build()
     for step in (1, 2):
         whole.step(step, random_samples(step))
-    whole.save(tmp_path)
+    tensor_store.save(tmp_path, whole.tensors())
     resumed.load(tmp_path)
     for step in (3, 4):
         assert resumed.step(step, random_samples(step)) == whole.step(step, random_samples(step))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ramet.errors import RunError, UserError
-from ramet.model import forest_attention, head, kernels
+from ramet.model import forest_attention, head, kernels, tensor_store
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
@@ -125,7 +125,7 @@ def test_zero_advantages_cost_nothing(model_folder):
 
 def test_a_checkpoint_runs_no_code(model_folder, tmp_path):
     trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig())
-    trainer.save(tmp_path)
+    tensor_store.save(tmp_path, trainer.tensors())
     (tmp_path / "tensors" / ".metadata").write_bytes(pickle.dumps(print))
     with pytest.raises(UserError, match=r"builtins\.print"):
         trainer.load(tmp_path)

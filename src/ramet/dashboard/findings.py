@@ -88,9 +88,10 @@ def _cut_off(trend: Trend) -> Iterator[Finding]:
 
 def _mismatch(trend: Trend) -> Iterator[Finding]:
     now, before = trend.mean("mismatch_kl/mean"), _mean(trend.earlier("mismatch_kl/mean"))
-    if (rising := now > max(0.01, 3 * before)) or now > 0.1:
+    if (rising := trend.start > 1 and now > max(0.01, 3 * before)) or now > 0.1:
+        was = f", and was {before:.2g}" if rising else ""
         text = (
-            f"The sampler and the trainer disagree: mismatch_kl is {now:.2g} in {trend.span}, and was {before:.2g}. "
+            f"The sampler and the trainer disagree: mismatch_kl is {now:.2g} in {trend.span}{was}. "
             "Lower max_off_policy_steps or the learning rate. At staleness 0, suspect the sampler's weights."
         )
         yield Finding("warning", "Mismatch is rising" if rising else "Mismatch is high", text)
@@ -100,14 +101,13 @@ def _failures(trend: Trend) -> Iterator[Finding]:
     keys = "episodes/errors", "episodes/timeouts", "episodes/ok"
     counts = [[period(key).sum() for key in keys] for period in (trend.recent, trend.earlier)]
     now, before = ((errors + timeouts) / max(1, errors + timeouts + ok) for errors, timeouts, ok in counts)
-    if (rising := now > max(0.05, 2 * before)) or now > 0.1:
+    if (rising := trend.start > 1 and now > max(0.05, 2 * before)) or now > 0.1:
         causes = trend.totals("failures/")
         source, _, cause = max(causes, key=causes.__getitem__, default="").removeprefix("failures/").rpartition("/")
-        text = (
-            f"In {trend.span}, {now:.0%} of episodes failed, against {before:.0%} before. "
-            f"The commonest cause is {cause}, in {source}."
-        )
-        shown = {"source": source, "outcome": "timeout" if cause in ("timeout", "idle") else "error"}
+        was = f", against {before:.0%} before" if rising else ""
+        text = f"In {trend.span}, {now:.0%} of episodes failed{was}. The commonest cause is {cause}, in {source}."
+        outcome = "timeout" if cause in ("timeout", "idle") else "error"
+        shown: dict[str, str | float] = {"kind": "train", "source": source, "outcome": outcome, "step_min": trend.start}
         yield Finding("warning", "Errors are rising" if rising else "Many episodes fail", text, shown)
 
 

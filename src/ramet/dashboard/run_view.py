@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ Json = dict[str, Any]
 LOST_SECONDS = 120
 STILL_SECONDS = 120
 PAGE_SIZE = 50
-TAIL_BYTES = 2**18
+TAIL_BYTES = 2**24
 PREVIEW = 240
 
 
@@ -33,13 +35,10 @@ def headline(folder: Folder) -> Json | None:
     if run.get("format") != FORMAT or not isinstance(run.get("created"), int | float):
         return None
     status, updated = run.get("status"), max(map(folder.modified, ("run.json", "metrics.jsonl", LIVE)))
-    if status == "running" and run.get("slurm_job") and not folder.modified(LIVE):
+    if status == "running" and run.get("slurm_job") and run.get("queued"):
         status = "queued"
     elif status == "running" and time.time() - updated > LOST_SECONDS:
         status = "lost"
-    latest: Json = {}
-    for line in _last_lines(folder):
-        latest |= line if line.get("step") is not None else {}
     model = folder.read("config.json").get("model")
     return {
         **{key: run.get(key) for key in ("kind", "created", "total", "error", "attempt")},
@@ -48,15 +47,21 @@ def headline(folder: Folder) -> Json | None:
         "status": status,
         "updated": updated,
         "model": model.get("name") if isinstance(model, dict) else None,
-        "latest": latest,
+        "latest": _latest(folder, folder.modified("metrics.jsonl")),
     }
 
 
-def _last_lines(folder: Folder) -> list[Json]:
+@lru_cache(4096)
+def _latest(folder: Folder, _modified: float) -> Json:
+    """The last step's line, over those of the last evaluation and validation."""
+    tail, lines = b"", []
     with suppress(OSError), folder.open("metrics.jsonl") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-        return [record for line in file if line.endswith(b"\n") and (record := parse(line))]
-    return []
+        tail = file.read(TAIL_BYTES).rpartition(b"\n")[0]
+    for key in (b'"time/eval"', b'"time/val"', b'"time/step"'):
+        if (place := tail.rfind(key)) >= 0:
+            lines.append(parse(tail[tail.rfind(b"\n", 0, place) + 1 :].partition(b"\n")[0]) or {})
+    return {key: value for line in lines for key, value in line.items()}
 
 
 class RunView:
@@ -71,7 +76,9 @@ class RunView:
         findings, scores = list(_state_findings(run, live)), {}
         with self._metrics.current() as metrics:
             findings += training_findings(metrics)
-            keys = {key: {"gauge": column.gauge, "last": column.values[-1]} for key, column in metrics.columns.items()}
+            keys = {
+                key: {"gauge": c.gauge, "last": c.values[-1], "at": c.places[-1]} for key, c in metrics.columns.items()
+            }
             indexed, unreadable = metrics.share, metrics.unreadable
         if self._is_eval:
             with self._episodes.current() as episodes:
@@ -137,7 +144,11 @@ class RunView:
         running = self._running(Filter())
         record = next((record for record in running if record["id"] == id_), None)
         group = [other for other in running if record and other["group_id"] == record["group_id"]]
-        return {"episode": record, "group": group, "words": words, "indexed": indexed}
+        ids = [other["id"] for other in running if wanted.admits_running(other)]
+        return {"episode": record, "group": group, "words": words, "indexed": indexed} | {
+            "previous": dict(zip(ids[1:], ids, strict=False)).get(id_),
+            "next": dict(pairwise(ids)).get(id_),
+        }
 
     def _live(self) -> Json:
         return self._folder.read(LIVE) if time.time() - self._folder.modified(LIVE) <= LOST_SECONDS else {}

@@ -108,7 +108,9 @@ class WorkerPool:
 
     async def _least_busy(self) -> Worker:
         async with self._starting:
-            self._shared = [worker for worker in self._shared if not worker.dead]
+            for worker in [worker for worker in self._shared if worker.dead]:
+                logger.warning("A worker of source %r has ended, and is replaced. See %s.", self._name, worker.log)
+                self._shared.remove(worker)
             if missing := max(1, self._config.workers) - len(self._shared):
                 self._shared += await asyncio.gather(*(self._start_worker() for _ in range(missing)))
         return min(self._shared, key=lambda worker: len(worker.jobs))

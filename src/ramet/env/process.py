@@ -24,6 +24,8 @@ from ramet.errors import UserError
 
 GRACE_SECONDS = 5.0
 """For a cancelled job's clean-up, before its worker is killed."""
+FROZEN_SECONDS = 30
+"""A worker that is stopped for this long is killed."""
 BLOCKING_SECONDS = 0.1
 POLL_SECONDS = 0.5
 
@@ -47,7 +49,7 @@ def _worker_environment() -> dict[str, str]:
 class Worker:
     def __init__(self, log: Path | None) -> None:
         """Without a log file of its own, the worker runs in this process."""
-        self._log = log
+        self.log = log
         self._numbers = itertools.count(1)
         self._process: subprocess.Popen[bytes] | None = None
         self._spotlight: Spotlight | None = None
@@ -58,11 +60,11 @@ class Worker:
     async def start(self) -> None:
         _allow_many_connections()
         ours, theirs = socket.socketpair()
-        if self._log is None:
+        if self.log is None:
             self._in_process = asyncio.create_task(JobRunner().serve(theirs))
         else:
             with theirs:
-                self._spawn(theirs, self._log)
+                self._spawn(theirs, self.log)
         self._channel = await Channel.open(ours, self._receive)
         self._watch = asyncio.create_task(self._watch_for_death())
 
@@ -93,7 +95,7 @@ class Worker:
             self._spotlight = Spotlight(page.fileno())
             descriptors = connection.fileno(), page.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "ramet.env.worker", *map(str, descriptors)],
+                [sys.executable, "-u", "-P", "-m", "ramet.env.worker", *map(str, (*descriptors, FROZEN_SECONDS))],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -130,7 +132,7 @@ class Worker:
     def _blame(self, number: int) -> Ending:
         code = self._process.returncode if self._process else 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        story = f"The worker process {how}; see {self._log}."
+        story = f"The worker process {how}; see {self.log}."
         # SIGKILL comes from outside, whoever was running.
         if self._holder()[0] != number or code == -signal.SIGKILL:
             raise Bystander(story)
@@ -142,8 +144,8 @@ class Worker:
     def _kill(self) -> None:
         if self._process:
             self.dead = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.terminate()  # its guard, which kills it with all its descendants
+            self._channel.close()
 
     async def _watch_for_death(self) -> None:
         try:
@@ -161,6 +163,10 @@ class Worker:
         finally:
             self._kill()
             if self._process:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(1)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
             for attempt in self.jobs.values():
                 attempt.end(None)

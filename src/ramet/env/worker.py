@@ -1,11 +1,9 @@
 """Inside a worker process: runs the user's code, as jobs that the launcher sends."""
 
 import asyncio
-import ctypes
 import inspect
 import itertools
 import os
-import signal
 import socket
 import sys
 from contextlib import AbstractAsyncContextManager
@@ -20,10 +18,9 @@ from ramet.env.spotlight import Spotlight, current_job
 from ramet.env.tasks import TaskReader
 from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, ListIds, Load, Loaded, Rollout, ScoreGroup, not_plain_data
 from ramet.errors import UserError
+from ramet.lifeline import go_on_under_a_guard
 from ramet.records import Reply
 from ramet.user_code import user_traceback
-
-_PR_SET_PDEATHSIG = 1
 
 
 class JobRunner:
@@ -144,6 +141,6 @@ async def _main(connection: int, spotlight: int) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform == "linux":  # a worker that spins would not notice that the launcher has gone
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":  # a worker that spins would not notice that the launcher has gone, nor its children
+        go_on_under_a_guard(frozen_seconds=int(sys.argv[3]))
     asyncio.run(_main(int(sys.argv[1]), int(sys.argv[2])))

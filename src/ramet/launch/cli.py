@@ -7,6 +7,7 @@ from typing import NoReturn
 from ramet.errors import RunError, UserError
 from ramet.launch.commands import COMMANDS, launch
 from ramet.launch.loader import describe, load_arguments
+from ramet.launch.resuming import Resume
 from ramet.monitor.console import plain
 
 TOOLS = {
@@ -18,7 +19,7 @@ TOOLS = {
 """Commands that write no run directory. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
     "--dry-run": "check the config, offline, and run nothing",
-    "--resume": "go on from the run's latest checkpoint, or with the episodes that an eval still owes",
+    "--resume": "[STEP | PATH] go on from the latest checkpoint, that step's or another run's, or finish an eval",
     "--clean": "delete the run directory first",
 }
 
@@ -55,8 +56,21 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"usage: ramet {name} @ FILE... [--dotted.key VALUE]... [{'] ['.join(SWITCHES)}]\n")
         print(*(f"  {switch:<12}{meaning}" for switch, meaning in SWITCHES.items()), "", describe(schema), sep="\n")
         return
+    resume = _take_resume(rest)
     config = load_arguments(schema, [argument for argument in rest if argument not in SWITCHES])
-    launch(name, config, resume="--resume" in rest, clean="--clean" in rest, dry_run="--dry-run" in rest)
+    launch(name, config, resume=resume, clean="--clean" in rest, dry_run="--dry-run" in rest)
+
+
+def _take_resume(arguments: list[str]) -> Resume:
+    """Takes its value, if it has one, out of `arguments`."""
+    for place, argument in enumerate(arguments):
+        switch, _, value = argument.partition("=")
+        if switch == "--resume":
+            arguments[place] = switch
+            if argument == switch and not "".join(arguments[place + 1 :][:1] or "--").startswith(("--", "@")):
+                value = arguments.pop(place + 1)
+            return int(value) if value.isdecimal() else value or True
+    return False
 
 
 def _exit(code: int, message: str) -> NoReturn:

@@ -48,6 +48,10 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
     """Keys all randomness."""
     models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
 
+    def stored(self) -> dict[str, Any]:
+        """As in `config.json`."""
+        return self.model_dump(mode="json", context="stored")
+
     @property
     def local_frozen_models(self) -> list[str]:
         return [model.name for model in self.models.values() if not model.base_url]

@@ -50,6 +50,8 @@ async def deploy(
     stack.callback(lambda: close_together([site.child for site in sites]))
     ranks = Ranks([(nodes[place.node], place) for place in plan.trainers], log_stem)
     stack.callback(ranks.close)
+    ranks.silence_seconds, ranks.on_death = config.watchdog.rank_silence, stop.fail
+    monitor.watch(ranks)
     trainer = ShardedModel(ranks, config, origin)
     await stop.unless_stopped(trainer.start(checkpoint))
     if not config.has_engines:
@@ -57,6 +59,7 @@ async def deploy(
     monitor.doing("waiting for the engines")
     fixed = [FixedSite(server_root(url)) for url in config.inference.base_urls]
     pool = await _pool(config, trainer, sites or fixed, key, monitor.run.path / "weights", stack)
+    monitor.watch(pool)
     await stop.unless_stopped(pool.ready(len(sites) or 1))
     return trainer, pool
 

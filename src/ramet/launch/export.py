@@ -8,7 +8,7 @@ from ramet.launch.arguments import Parser
 from ramet.model import files
 from ramet.model.adapter import Adapter
 from ramet.model.config import ExportConfig
-from ramet.monitor.checkpoints import STATE, list_checkpoints, read_state
+from ramet.monitor.checkpoint_files import STATE, list_checkpoints, run_of, verified_state
 
 
 def main(arguments: list[str]) -> None:
@@ -50,14 +50,14 @@ def _find_checkpoint(source: Path) -> Path:
     elif not (files.is_checkpoint(source) or (source / STATE).exists()):
         hint = " It is a model folder already." if (source / "config.json").exists() else ""
         raise UserError(f"{source} is not a checkpoint or a run directory.{hint}")
-    read_state(source)
+    verified_state(source)
     return source
 
 
 def _default_output(checkpoint: Path, adapter: bool) -> Path:
     checkpoint = checkpoint.resolve()
-    if checkpoint.parent.name == "checkpoints":
-        return checkpoint.parent.with_name("exports") / f"{checkpoint.name}{'-adapter' if adapter else ''}"
+    if run := run_of(checkpoint):
+        return run / "exports" / f"{checkpoint.name}{'-adapter' if adapter else ''}"
     return checkpoint.with_name(f"{checkpoint.name}-{'adapter' if adapter else 'export'}")
 
 

@@ -1,6 +1,7 @@
 """Models on this process's device. The trainer and the sampler share one set of weights there, and take turns."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sample, StepResult
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
+from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
 from ramet.train.forward import score_samples, token_budget
 from ramet.train.trainer import ForestTrainer
 
@@ -76,6 +78,9 @@ class TrainedModel(LocalModel):
         )
         self._export_dtype = config.export.dtype
         self._trainer = ForestTrainer(self.language_model, config.training, config.objective, options.optim_cpu_offload)
+        tokenizer, stop_ids = self.renderer.tokenizer, self.renderer.stop_ids
+        describe = partial(export.describe, self.language_model, tokenizer, self._origin, stop_ids=stop_ids)
+        self._writer = CheckpointWriter(self._trainer, describe)
         if checkpoint:
             self._trainer.load(checkpoint)
 
@@ -89,10 +94,11 @@ class TrainedModel(LocalModel):
             await self.sampler.resume()
         return result
 
-    async def save(self, folder: Path) -> None:
-        await self.device.run(self._trainer.save, folder)
-        arguments = self.language_model, self.renderer.tokenizer, self._origin, folder / files.DESCRIPTION
-        await self.device.run(export.describe, *arguments, stop_ids=self.renderer.stop_ids)
+    async def save(self, folder: Path, copied: Callable[[], None] | None) -> Mapping[str, int]:
+        await self.device.run(self._writer.begin, folder, copied is not None)
+        if copied:
+            copied()
+        return checksums_of([await asyncio.wrap_future(self._writer.written)])
 
     async def export(self, folder: Path) -> None:
         arguments = self.language_model, self.renderer.tokenizer, self._origin, folder, self._export_dtype

@@ -1,8 +1,9 @@
 """The one training loop. An objective says where a step's samples come from; the rest is the same for all."""
 
+import logging
+import math
 import time
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, Protocol
 
 from ramet.errors import RunError, UserError
@@ -10,7 +11,9 @@ from ramet.launch.config import TrainingConfig
 from ramet.launch.stopping import Stop, Stopped
 from ramet.monitor.checkpoints import Checkpoints
 from ramet.monitor.monitor import Monitor
-from ramet.records import Group, Metrics
+from ramet.records import Group, Metrics, Trainer
+
+logger = logging.getLogger(__name__)
 
 
 class Objective(Protocol):
@@ -21,7 +24,10 @@ class Objective(Protocol):
         """Wait for the step's data, or return False if there is no more. It may be cancelled."""
 
     async def train(self, step: int) -> tuple[Metrics, list[Group]]:
-        """Update the weights. Only here does `state` move past the step's data."""
+        """Update the weights. Only here does `state` move past the step's data.
+
+        A `UserError` or `RunError` must leave the weights and `state` as they were, or the trainer unable to save.
+        """
 
     def state(self) -> dict[str, Any]: ...
 
@@ -43,13 +49,13 @@ class TrainingLoop:
         config: TrainingConfig,
         objective: Objective,
         measurements: list[Measurement],
-        save_tensors: Callable[[Path], Awaitable[None]],
+        trainer: Trainer,
         monitor: Monitor,
         stop: Stop,
     ) -> None:
-        self._objective, self._measurements, self._save_tensors = objective, measurements, save_tensors
-        self._max_steps, self._monitor, self._stop = config.max_steps, monitor, stop
-        self._checkpoints = Checkpoints(monitor.run.path, config.ckpt)
+        self._config, self._objective, self._measurements = config, objective, measurements
+        self._monitor, self._stop = monitor, stop
+        self._checkpoints = Checkpoints(monitor.run.path, config.ckpt, trainer.save)
         self._measured: dict[str, int] = {}
         self.step = 0
         """The last one done."""
@@ -66,35 +72,41 @@ class TrainingLoop:
         self._monitor.begin_recording()
         self._monitor.plan(self._objective.total_steps)
         self._monitor.advance(self.step)
-        await self._interruptible(self._measure)
-        last_update = time.monotonic()
-        while self._max_steps is None or self.step < self._max_steps:
-            if not await self._interruptible(lambda: self._objective.prepare(self.step + 1)):
-                break
-            self._monitor.doing("training")
+        try:
+            await self._steps()
+        except Stopped:
+            await self._save()
+            raise
+        except (RunError, UserError) as cause:  # these come only between updates, where the run can be saved
             try:
-                metrics, groups = await self._objective.train(self.step + 1)
-            except UserError:  # the user's algorithm or loss, which runs before any weight changes
                 await self._save()
-                raise
+            except RunError as failure:
+                if str(failure) != str(cause):
+                    logger.warning("%s", failure)
+            raise
+        except Exception:
+            with suppress(RunError):
+                await self._checkpoints.finish()
+            raise
+        await self._save()
+
+    async def _steps(self) -> None:
+        unless_stopped, max_steps = self._stop.unless_stopped, self._config.max_steps
+        await unless_stopped(self._measure())
+        last_update = time.monotonic()
+        while self.step < (max_steps or math.inf) and await unless_stopped(self._objective.prepare(self.step + 1)):
+            self._monitor.doing(f"training step {self.step + 1}")
+            metrics, groups = await self._objective.train(self.step + 1)
             self.step += 1
             metrics["time/step"], last_update = time.monotonic() - last_update, time.monotonic()
             self._monitor.record(self.step, metrics, groups)
             self._monitor.advance(self.step)
             self._monitor.beat()
-            await self._interruptible(self._measure)
-            if self._checkpoints.due(self.step):
-                await self._save()
-        await self._interruptible(lambda: self._measure(last=True))
-        await self._save()
-
-    async def _interruptible(self, wait: Callable[[], Any]) -> Any:
-        """Between updates the run is in a state that can be saved, so a stop or a failure there loses no step."""
-        try:
-            return await self._stop.unless_stopped(wait())
-        except (Stopped, RunError, UserError):
-            await self._save()
-            raise
+            await unless_stopped(self._measure())
+            if self._checkpoints.due(self.step) and self.step != max_steps:
+                self._monitor.doing(f"saving step {self.step}")
+                await self._checkpoints.save_in_background(self.step, self._state)
+        await unless_stopped(self._measure(last=True))
 
     async def _measure(self, last: bool = False) -> None:
         for measurement in self._measurements:
@@ -104,6 +116,14 @@ class TrainingLoop:
 
     async def _save(self) -> None:
         if self.step:
-            self._monitor.doing("saving")
-            state = {"objective": self._objective.state(), "measured": self._measured, "monitor": self._monitor.state()}
-            await self._checkpoints.save(self.step, state, self._save_tensors)
+            self._monitor.doing(f"saving step {self.step}")
+            await self._checkpoints.save(self.step, self._state)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "kind": self._config.objective,
+            "objective": self._objective.state(),
+            "measured": self._measured,
+            "monitor": self._monitor.state(),
+            "config": self._config.stored(),
+        }

@@ -11,6 +11,7 @@ from ramet.launch.config import TrainingConfig
 from ramet.launch.stopping import run_to_completion
 from ramet.model import files
 from ramet.model.layout import plan_layout
+from ramet.monitor.checkpoint_files import STATE, verified_state
 from ramet.orchestrate.source import Source, started
 from ramet.sample.config import KEY_VARIABLE
 from ramet.web.config import read_key
@@ -26,6 +27,8 @@ def _check_model(name: str, seq_len: int, offline: bool) -> list[str]:
         exists = [] if files.local_folder(name) else [f"that the hub has {name}"]
         return [*exists, f"that the layers and chat template of {name} are supported, and that seq_len is enough"]
     folder = files.fetch(name)
+    if (folder / STATE).exists() and files.is_checkpoint(folder):
+        verified_state(folder)
     from ramet.model import load  # brings in torch, which a dry run does without
 
     load.load_config(name, folder, seq_len)

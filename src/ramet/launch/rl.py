@@ -11,7 +11,7 @@ from ramet.launch.config import RLConfig
 from ramet.launch.loop import Measurement, TrainingLoop
 from ramet.launch.preflight import check_deployment, check_layout, check_models, check_sources
 from ramet.launch.stopping import Stop
-from ramet.monitor.checkpoints import latest_checkpoint
+from ramet.monitor.checkpoint_files import latest_checkpoint
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.evaluate import Evaluator, eval_sources
 from ramet.orchestrate.mixture import Mixture
@@ -73,7 +73,7 @@ async def main(config: RLConfig, monitor: Monitor, stop: Stop) -> None:
         if settings.eval:
             measurements.append(Evaluator(held_out, settings.eval.interval, player, monitor))
 
-        loop = TrainingLoop(config, orchestrator, measurements, model.save, monitor, stop)
+        loop = TrainingLoop(config, orchestrator, measurements, model, monitor, stop)
         await loop.restore(state)
         model.plan(orchestrator.total_steps)
         await sampler.publish(orchestrator.version)

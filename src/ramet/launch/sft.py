@@ -9,7 +9,7 @@ from ramet.launch.config import SFTConfig
 from ramet.launch.loop import Measurement, TrainingLoop
 from ramet.launch.preflight import check_deployment, check_layout, check_models, check_sources, is_on_the_hub
 from ramet.launch.stopping import Stop
-from ramet.monitor.checkpoints import latest_checkpoint
+from ramet.monitor.checkpoint_files import latest_checkpoint
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.evaluate import Evaluator, eval_sources
@@ -62,7 +62,7 @@ async def main(config: SFTConfig, monitor: Monitor, stop: Stop) -> None:
             monitor.watch(player)
             measurements.append(Evaluator(held_out, config.eval.interval, player, monitor, sampler.publish))
 
-        loop = TrainingLoop(config, objective, measurements, model.save, monitor, stop)
+        loop = TrainingLoop(config, objective, measurements, model, monitor, stop)
         await loop.restore(state)
         model.plan(objective.total_steps)
         await loop.run()

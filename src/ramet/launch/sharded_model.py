@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from ramet.model.layout import plan_layout
 from ramet.model.load_sharded import load_sharded
 from ramet.model.mesh import mesh_for
 from ramet.records import Sample, StepResult
+from ramet.train.checkpoint_writer import CheckpointWriter, Written, checksums_of
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
 from ramet.weights.link import Meeting
@@ -28,6 +30,8 @@ from ramet.weights.send import Sender
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+POLL_SECONDS = 0.1
 
 
 class ShardedModel:
@@ -45,7 +49,9 @@ class ShardedModel:
         """While it is held, the weights and `updates` do not change."""
 
     async def start(self, checkpoint: Path | None) -> None:
-        self.routed_blocks = await self._call(_start, self._config, self._origin, checkpoint)
+        self.routed_blocks = await self._call(
+            _start, self._config, self._origin, checkpoint, self.renderer.tokenizer, self.renderer.stop_ids
+        )
 
     def plan(self, total_steps: int | None) -> None:
         self._total_steps = total_steps
@@ -61,8 +67,13 @@ class ShardedModel:
     async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
         return await self._call(_score, samples)
 
-    async def save(self, folder: Path) -> None:
-        await self._call(_save, folder, self.renderer.tokenizer, self._origin, self.renderer.stop_ids)
+    async def save(self, folder: Path, copied: Callable[[], None] | None) -> Mapping[str, int]:
+        await self._call(_begin_save, folder, copied is not None)
+        if copied:
+            copied()
+        while None in (ranks := await asyncio.to_thread(self._ranks.call, _finish_save)):  # asked between steps
+            await asyncio.sleep(POLL_SECONDS)
+        return checksums_of([written for written in ranks if written is not None])
 
     async def export(self, folder: Path) -> None:
         tokenizer, stop_ids = self.renderer.tokenizer, self.renderer.stop_ids
@@ -94,8 +105,12 @@ def sharded_trainer(device: torch.device, config: TrainingConfig, origin: Path) 
     return ForestTrainer(model, config.training, config.objective, options.optim_cpu_offload)
 
 
-def _start(rank: Rank, config: TrainingConfig, origin: Path, checkpoint: Path | None) -> tuple[int, ...]:
+def _start(
+    rank: Rank, config: TrainingConfig, origin: Path, checkpoint: Path | None, tokenizer: Any, stop_ids: frozenset[int]
+) -> tuple[int, ...]:
     trainer = rank.held["trainer"] = sharded_trainer(rank.device, config, origin)
+    describe = partial(export.describe, trainer.model, tokenizer, origin, stop_ids=stop_ids)
+    rank.held["writer"] = CheckpointWriter(trainer, describe, config.deployment.num_train_devices)
     if checkpoint:
         trainer.load(checkpoint)
     rank.held["sender"], routing = Sender(trainer.model), trainer.model.routing
@@ -111,11 +126,13 @@ def _score(rank: Rank, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
     return score_samples(rank.held["trainer"].model, samples, rank.held["trainer"].budget)
 
 
-def _save(rank: Rank, folder: Path, tokenizer: Any, origin: Path, stop_ids: frozenset[int]) -> None:
-    trainer = rank.held["trainer"]
-    trainer.save(folder)
-    if trainer.model.mesh.rank == 0:
-        export.describe(trainer.model, tokenizer, origin, folder / files.DESCRIPTION, stop_ids)
+def _begin_save(rank: Rank, folder: Path, in_background: bool) -> None:
+    rank.held["writer"].begin(folder, in_background)
+
+
+def _finish_save(rank: Rank) -> Written | None:
+    written = rank.held["writer"].written
+    return written.result() if written.done() else None
 
 
 def _export(rank: Rank, *arguments: Any) -> None:

@@ -4,8 +4,9 @@ import asyncio
 import os
 import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -18,8 +19,9 @@ class Stopped(Exception):
 class Stop:
     """The first signal interrupts the next wait that may be interrupted. The second ends the process at once."""
 
-    def __init__(self, doing: str = "Saving and stopping.") -> None:
-        self.requested, self._doing = False, doing
+    def __init__(self, doing: str = "Saving and stopping.", last_act: Callable[[], None] = lambda: None) -> None:
+        self.requested, self._doing, self._last_act = False, doing, last_act
+        self.failure: Exception | None = None
         self._waiting: asyncio.Task[Any] | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -34,13 +36,13 @@ class Stop:
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         task = self._waiting = asyncio.create_task(work)
-        if self.requested:
+        if self.requested or self.failure:
             task.cancel()
         try:
             return await task
         except asyncio.CancelledError:
-            if self.requested:
-                raise Stopped from None
+            if self.requested or self.failure:
+                raise self.failure or Stopped from None
             raise
         finally:
             self._waiting = None
@@ -48,11 +50,23 @@ class Stop:
     async def wait(self) -> None:
         await self.unless_stopped(asyncio.Event().wait())
 
+    def fail(self, failure: Exception) -> None:
+        """From any thread: interrupt as a signal does, and raise this instead."""
+        self.failure = self.failure or failure
+        self._interrupt()
+
     def _on_signal(self, number: int, _frame: object) -> None:
         if self.requested:
-            os._exit(128 + number)
+            try:
+                self._last_act()
+            finally:
+                os._exit(128 + number)
         self.requested = True
-        os.write(2, f"\n{self._doing} A second signal stops at once.\n".encode())
+        with suppress(OSError):  # the terminal may be gone
+            os.write(2, f"\n{self._doing} A second signal stops at once.\n".encode())
+        self._interrupt()
+
+    def _interrupt(self) -> None:
         if task := self._waiting:
             task.get_loop().call_soon_threadsafe(task.cancel)
 

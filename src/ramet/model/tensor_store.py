@@ -10,8 +10,10 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor
 
 from ramet.errors import UserError
@@ -35,13 +37,23 @@ _METADATA_CLASSES = {
 }
 
 
-def save(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
+def save(checkpoint: Path, tensors: dict[str, Tensor], group: ProcessGroup | None = None) -> None:
     with _plain_errors():
         dcp.save(
             tensors,
             storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False),
+            process_group=group,
             no_dist=_unsharded(tensors),
         )
+
+
+def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return BlockingAsyncStager().stage(tensors)
+
+
+def files_of(checkpoint: Path, rank: int) -> list[Path]:
+    """Those that `save` wrote on that rank."""
+    return list((checkpoint / TENSORS).glob(f"__{rank}_*"))
 
 
 def load_into(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
@@ -80,13 +92,13 @@ class _Unpickler(pickle.Unpickler):
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise OSError(str(cause)) from cause
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not safe with threads
+    try:
+        yield
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        # torch.save hides a full disk behind an error about its archive.
+        raise OSError(str(cause.__context__ if isinstance(cause.__context__, OSError) else cause)) from cause
 
 
 @contextmanager

@@ -1,69 +1,101 @@
-"""The `checkpoints/` folder: when one is due, which are kept, and whether one is whole."""
+"""Making checkpoints: when one is due, writing it beside the training, and which are kept."""
 
+import asyncio
 import json
-import re
+import logging
+import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from ramet.durable import remove_folder, whole_folder, write_json
-from ramet.errors import RunError, UserError
+from ramet.durable import is_leftover, new_draft, put_in_place, remove_folder
+from ramet.errors import RunError
+from ramet.monitor.checkpoint_files import State, checkpoint_at, list_checkpoints, manifest, read_state, write_state
 from ramet.monitor.config import CheckpointConfig
-from ramet.monitor.run_directory import FORMAT
 
-STATE = "state.json"
+logger = logging.getLogger(__name__)
 
+MAX_FAILURES = 3
+"""In a row, of saves in the background. Ending at the first would lose steps that the next may still save."""
 
-def list_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, in order."""
-    matches = (re.fullmatch(r"step_(\d+)", path.name) for path in run.glob("checkpoints/step_*"))
-    return {step: run / "checkpoints" / f"step_{step}" for step in sorted(int(m[1]) for m in matches if m)}
-
-
-def latest_checkpoint(run: Path) -> tuple[Path, dict[str, Any]] | tuple[None, None]:
-    checkpoints = list(list_checkpoints(run).values())
-    return (checkpoints[-1], read_state(checkpoints[-1])) if checkpoints else (None, None)
-
-
-def read_state(checkpoint: Path) -> dict[str, Any]:
-    """Also checks that every file is there, at its size."""
-    try:
-        state = json.loads((checkpoint / STATE).read_text(encoding="utf-8"))
-        if wrong := [name for name, size in state["files"].items() if (checkpoint / name).stat().st_size != size]:
-            raise ValueError(f"{wrong[0]} does not have the size that was written")
-    except (OSError, ValueError, KeyError) as error:
-        advice = "Move it away, and --resume takes the one before."
-        raise UserError(f"The checkpoint {checkpoint} is damaged: {error}. {advice}") from None
-    return state
+WriteTensors = Callable[[Path, Callable[[], None] | None], Awaitable[Mapping[str, int]]]
+"""`Trainer.save`."""
 
 
 class Checkpoints:
-    def __init__(self, run: Path, config: CheckpointConfig) -> None:
-        self._run, self._config = run, config
-        self._last_time = time.monotonic()
+    """One is written at a time. It gets its name only when the trainer's part and the orchestrator's are on disk."""
+
+    def __init__(self, run: Path, config: CheckpointConfig, write_tensors: WriteTensors) -> None:
+        self._run, self._config, self._write_tensors = run, config, write_tensors
+        self._last_time, self._failures = time.monotonic(), 0
+        self._writing: asyncio.Task[None] | None = None
 
     def due(self, step: int) -> bool:
         steps, minutes = self._config.interval, self._config.interval_minutes
         return bool((steps and step % steps == 0) or (minutes and time.monotonic() - self._last_time >= 60 * minutes))
 
-    async def save(self, step: int, state: dict[str, Any], write_tensors: Callable[[Path], Awaitable[None]]) -> None:
-        folder = self._run / "checkpoints" / f"step_{step}"
+    async def save(self, step: int, state: Callable[[], State]) -> None:
+        await self.finish()
+        await self._save(step, state, None)
+
+    async def save_in_background(self, step: int, state: Callable[[], State]) -> None:
+        """Returns once the run may move on from this step."""
+        await self.finish()
+        copied = asyncio.Event()
+        self._writing = asyncio.create_task(self._save_or_warn(step, state, copied))
+        await copied.wait()
+        if self._writing.done():
+            await self.finish()
+
+    async def finish(self) -> None:
+        """Wait for the one that is being written."""
+        writing, self._writing = self._writing, None
+        if writing:
+            await writing
+
+    async def _save_or_warn(self, step: int, state: Callable[[], State], copied: asyncio.Event) -> None:
         try:
+            await self._save(step, state, copied.set)
+            self._failures = 0
+        except _NotWritten as failure:
+            self._failures += 1
+            if self._failures >= MAX_FAILURES:
+                raise
+            logger.warning("%s The run goes on, and ends if %d saves in a row fail.", failure, MAX_FAILURES)
+        finally:
+            copied.set()
+
+    async def _save(self, step: int, take_state: Callable[[], State], copied: Callable[[], None] | None) -> None:
+        folder, self._last_time = checkpoint_at(self._run, step), time.monotonic()
+        try:
+            state = json.loads(json.dumps({"step": step} | take_state()))  # a copy, as the run moves on
             if folder.exists():  # the same weights, though an evaluation may have come since
-                write_json(folder / STATE, read_state(folder) | state)
+                write_state(folder, read_state(folder) | state)
                 return
-            with whole_folder(folder) as draft:
-                await write_tensors(draft)
-                files = {str(f.relative_to(draft)): f.stat().st_size for f in draft.rglob("*") if f.is_file()}
-                write_json(draft / STATE, {"format": FORMAT, "step": step, **state, "files": files})
+            await asyncio.to_thread(self._clear_leftovers)
+            checksums = await self._write_tensors(draft := new_draft(folder), copied)
+            await asyncio.to_thread(lambda: write_state(draft, state | manifest(draft, checksums)))
+            await asyncio.to_thread(put_in_place, draft, folder)
         except OSError as error:
-            raise RunError(f"The checkpoint {folder} could not be written: {error}. Earlier ones are whole.") from None
-        self._last_time = time.monotonic()
-        self._prune()
+            await asyncio.to_thread(self._clear_leftovers)
+            whole = [f"The latest whole one is {other}." for other in list_checkpoints(self._run).values()]
+            raise _NotWritten(f"The checkpoint {folder} could not be written: {error}. {''.join(whole[-1:])}") from None
+        logger.info("Saved %s.", folder)
+        await asyncio.to_thread(self._prune)
+
+    def _clear_leftovers(self) -> None:
+        for leftover in filter(is_leftover, self._run.glob("checkpoints/.*")):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def _prune(self) -> None:
         keep_last, keep_interval = self._config.keep_last, self._config.keep_interval
         for step, folder in list(list_checkpoints(self._run).items())[: -keep_last if keep_last else 0]:
             if not (keep_interval and step % keep_interval == 0):
-                remove_folder(folder)
+                try:
+                    remove_folder(folder)
+                except OSError as error:
+                    logger.warning("The old checkpoint %s could not be removed: %s.", folder, error)
+
+
+class _NotWritten(RunError):
+    pass

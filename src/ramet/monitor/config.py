@@ -70,7 +70,19 @@ class HeartbeatConfig(Options):
         return url
 
 
+class WatchdogConfig(Options):
+    """Something moves when a step, a model call, an episode, a save or a stage of the start-up ends."""
+
+    warn_after: PositiveFloat = 300
+    """Seconds in which nothing moves, after which the run says who waits for whom."""
+    fail_after: PositiveFloat | None = 5 * 3600
+    """Seconds in which nothing moves, after which the run saves if it can, and fails."""
+    rank_silence: float = Field(120, ge=3)
+    """Seconds without a sign of life, after which a trainer rank counts as dead."""
+
+
 class ReportingConfig(Options):
+    watchdog: WatchdogConfig = Field(default_factory=WatchdogConfig)
     monitors: MonitorsConfig = Field(default_factory=MonitorsConfig)
     heartbeat: HeartbeatConfig | None = None
     """Tell an uptime service that the run is alive."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from ramet.errors import UserError
@@ -9,12 +10,32 @@ from ramet.image_files import thumbnail
 from ramet.records import Episode, Group, Message, Result
 
 Record = dict[str, Any]
+TokenTexts = Callable[[list[int]], list[str]]
 
+BROKEN, MAX_SPLIT = "\ufffd", 6
 MAX_TEXT = 200_000
 """Longer texts are stored cut, and larger images shrunk: one runaway tool result must not swell the file."""
 
 
-def episode_record(step: int | None, group: Group, episode: Episode, token_text: Callable[[int], str]) -> Record:
+def token_texts_by(decode: Callable[[list[int]], str]) -> TokenTexts:
+    """A character that is split over tokens stands at the last of them, and the others are empty."""
+    alone = cache(lambda token: decode([token]))
+
+    def texts(ids: list[int]) -> list[str]:
+        found, start = [alone(token) for token in ids], 0
+        while start < len(ids):
+            stops = range(start + 2, min(start + MAX_SPLIT, len(ids)) + 1) if found[start].endswith(BROKEN) else ()
+            for stop in stops:
+                if BROKEN not in (text := decode(ids[start:stop])):
+                    found[start:stop] = [""] * (stop - start - 1) + [text]
+                    break
+            start += 1
+        return found
+
+    return texts
+
+
+def episode_record(step: int | None, group: Group, episode: Episode, token_texts: TokenTexts) -> Record:
     messages: list[Message] = []
 
     def index_of(message: Message) -> int:
@@ -37,7 +58,7 @@ def episode_record(step: int | None, group: Group, episode: Episode, token_text:
             "completion_tokens": turn.completion_tokens,
             "tool_errors": turn.reply.tool_errors,
             "token_ids": turn.completion.token_ids,
-            "tokens": None if turn.model else [token_text(token) for token in turn.completion.token_ids],
+            "tokens": None if turn.model else token_texts(turn.completion.token_ids),
             "logprobs": [round(logprob, 4) for logprob in turn.completion.logprobs],
         }
         for turn in episode.turns

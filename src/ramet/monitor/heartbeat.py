@@ -11,6 +11,9 @@ logger = logging.getLogger(__name__)
 
 MIN_SECONDS = 30.0
 TIMEOUT_SECONDS = 10.0
+THREAD = "heartbeat"
+
+logging.getLogger("httpx").addFilter(lambda record: record.threadName != THREAD)  # it logs each URL
 
 
 class Heartbeat:
@@ -21,12 +24,12 @@ class Heartbeat:
     def beat(self) -> None:
         if time.monotonic() - self._last >= MIN_SECONDS and self._in_flight.acquire(blocking=False):
             self._last = time.monotonic()
-            threading.Thread(target=self._send, name="heartbeat", daemon=True).start()
+            threading.Thread(target=self._send, name=THREAD, daemon=True).start()
 
     def _send(self) -> None:
         """The URL is a secret, and httpx's errors may quote it."""
         try:
-            with httpx.stream("GET", self._url, timeout=TIMEOUT_SECONDS) as response:
+            with httpx.stream("GET", self._url, timeout=TIMEOUT_SECONDS, follow_redirects=True) as response:
                 failure = f"status {response.status_code}" if response.is_error else ""
         except Exception as error:
             failure = type(error).__name__

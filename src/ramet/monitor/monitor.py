@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 
 from ramet.durable import replace_text
@@ -12,7 +12,7 @@ from ramet.json_values import as_json, encode
 from ramet.monitor import destinations
 from ramet.monitor.config import HEARTBEAT_VARIABLE, ReportingConfig
 from ramet.monitor.console import ConsoleView
-from ramet.monitor.episode_records import Record, episode_record
+from ramet.monitor.episode_records import Record, TokenTexts, episode_record, token_texts_by
 from ramet.monitor.json_lines import JsonLines, read_lines
 from ramet.monitor.present import LIVE, Present
 from ramet.monitor.pulse import Pulse
@@ -22,7 +22,19 @@ from ramet.records import Group, Metrics, Watched
 
 logger = logging.getLogger("ramet")
 
+RECORDS = "metrics.jsonl", "episodes.jsonl"
 LIVE_SECONDS = 2.0
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk it loses lines, and prints no traceback for each."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class Monitor:
@@ -30,12 +42,12 @@ class Monitor:
         self.run, self._config = run, config
         self.log = Path(f"{run.log_stem}.launcher.log")
         self.console, self.present, self.pulse = ConsoleView(), Present(), Pulse()
-        self._metrics, self._episodes = JsonLines(run.path / "metrics.jsonl"), JsonLines(run.path / "episodes.jsonl")
+        self._metrics, self._episodes = (JsonLines(run.path / name) for name in RECORDS)
         self._writing = threading.Lock()  # gauges come from another thread
         self._relays: list[Relay] = []
         self._latest_groups: Sequence[Group] = ()
-        self._token_text: Callable[[int], str] = str
-        self._log_file = logging.FileHandler(self.log, encoding="utf-8", errors="replace")
+        self._token_texts: TokenTexts = lambda ids: list(map(str, ids))
+        self._log_file = _LogFile(self.log, encoding="utf-8", errors="replace")
         self._log_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.setLevel(logging.INFO)
         logger.addHandler(self._log_file)
@@ -57,7 +69,8 @@ class Monitor:
 
     def close(self) -> None:
         self.pulse.close()
-        (self.run.path / LIVE).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self.run.path / LIVE).unlink()
         for relay in self._relays:
             relay.close()
         for handler in (self._log_file, self.console):
@@ -65,7 +78,7 @@ class Monitor:
             handler.close()
 
     def use_vocabulary(self, decode: Callable[[list[int]], str]) -> None:
-        self._token_text = cache(lambda token: decode([token]))
+        self._token_texts = token_texts_by(decode)
 
     def watch(self, part: Watched) -> None:
         self.present.parts.append(part)
@@ -77,7 +90,8 @@ class Monitor:
     def plan(self, total: int | None) -> None:
         self.present.total = total
         self.console.progress(total=total)
-        self.run.note(total=total)
+        with suppress(OSError):
+            self.run.note(total=total)
 
     def advance(self, completed: int) -> None:
         self.present.completed = completed
@@ -90,11 +104,13 @@ class Monitor:
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         self.record_episodes(step, groups)
         self._write(step, metrics)
+        self.run.recorded = True
         self.console.metrics(step, metrics)
 
     def record_episodes(self, step: int, groups: Sequence[Group]) -> list[Record]:
-        records = [episode_record(step, group, e, self._token_text) for group in groups for e in group.episodes]
+        records = [episode_record(step, group, e, self._token_texts) for group in groups for e in group.episodes]
         self._episodes.append(records)
+        self.run.recorded |= bool(records)
         self._latest_groups = groups or self._latest_groups
         return records
 
@@ -103,8 +119,9 @@ class Monitor:
 
     def retain_episodes(self, wanted: Callable[[Record], bool]) -> None:
         """Move the others to `logs/`, and the metrics too, which may have counted them."""
-        self._metrics.rewind(0, self._leftovers(self._metrics))
+        self.run.recorded |= self._metrics.rewind(0, self._leftovers(self._metrics))
         if moved := self._episodes.retain(wanted, self._leftovers(self._episodes)):
+            self.run.recorded = True
             self.say(f"Episodes that no longer count: {moved:,}. They are now in {self._leftovers(self._episodes)}")
 
     def summarise(self, model: Path) -> None:
@@ -117,7 +134,7 @@ class Monitor:
     def rewind(self, state: dict[str, int]) -> None:
         """Back to a checkpoint's moment, so that each step stands once. What came after is moved to `logs/`."""
         for file in (self._metrics, self._episodes):
-            file.rewind(state.get(file.path.name, 0), self._leftovers(file))
+            self.run.recorded |= file.rewind(state.get(file.path.name, 0), self._leftovers(file))
 
     def _write(self, step: int | None, metrics: Metrics) -> None:
         line = as_json({"step": step, "time": time.time(), **metrics})
@@ -127,7 +144,7 @@ class Monitor:
                 relay.send(line)
 
     def _write_live(self) -> None:
-        replace_text(self.run.path / LIVE, encode(self.present.snapshot(self._token_text)), sync=False)
+        replace_text(self.run.path / LIVE, encode(self.present.snapshot(self._token_texts)), durably=False)
 
     def _heartbeat(self) -> Callable[[], None]:
         if self._config.heartbeat and (url := self._config.heartbeat.address):

@@ -2,18 +2,17 @@
 
 import shutil
 import time
-from collections.abc import Callable
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ramet.monitor.episode_records import episode_record
+from ramet.json_values import encode
+from ramet.monitor.episode_records import TokenTexts, episode_record
 from ramet.records import Metrics, Watched
 
 LIVE = "live.json"
-MAX_RUNNING, MAX_TOKENS = 100, 100_000
+MAX_RUNNING, MAX_CHARACTERS = 100, 1_000_000
 """The oldest episodes in flight are written out, up to either limit."""
 
 
@@ -49,16 +48,15 @@ class Present:
             "system/open_files": launcher.num_fds(),
         }
 
-    def snapshot(self, token_text: Callable[[int], str]) -> dict[str, Any]:
+    def snapshot(self, token_texts: TokenTexts) -> dict[str, Any]:
         """The content of `live.json`."""
         running = [playing for part in self.parts for playing in part.running()]
-        tokens = accumulate(episode.sampled_tokens for _, episode, _ in running[:MAX_RUNNING])
-        shown = running[: 1 + sum(total <= MAX_TOKENS for total in tokens)][:MAX_RUNNING]
-        records = [
-            episode_record(None, group, episode, token_text)
-            | {"outcome": "running", "seconds": round(time.monotonic() - started, 1)}
-            for group, episode, started in shown
-        ]
+        records, room = [], MAX_CHARACTERS
+        for group, episode, started in running[:MAX_RUNNING]:
+            record = episode_record(None, group, episode, token_texts)
+            records.append(record | {"outcome": "running", "seconds": round(time.monotonic() - started, 1)})
+            if (room := room - len(encode(record))) < 0:
+                break
         return {
             "time": time.time(),
             "activity": self.activity,

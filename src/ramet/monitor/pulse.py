@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
 
+MAX_DELAY_SECONDS = 30
 MAX_SHARE = 0.02
 """A chore that is slow is done less often, so that it takes no more than this of the launcher's time."""
 
@@ -27,7 +28,7 @@ class Pulse:
 
     def _repeat(self, seconds: float, chore: Callable[[], None]) -> None:
         cost, failed = 0.0, False
-        while not self._closing.wait(max(seconds, cost / MAX_SHARE)):
+        while not self._closing.wait(max(seconds, min(cost / MAX_SHARE, MAX_DELAY_SECONDS))):
             started = time.thread_time()
             try:
                 chore()

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import platform
 import re
@@ -9,13 +10,15 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from ramet.durable import write_json
+from ramet.durable import is_leftover, write_json
 from ramet.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 Status = Literal["running", "done", "stopped", "failed"]
@@ -37,7 +40,7 @@ def read_run(folder: Path) -> dict[str, Any] | None:
 def check_destination(folder: Path, kind: str, resume: bool, clean: bool) -> None:
     if resume and clean:
         raise UserError("--resume goes on with a run and --clean deletes it. Give one of them.")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(map(is_leftover, folder.iterdir()))):
         return
     run = read_run(folder)
     if run is None:
@@ -71,6 +74,8 @@ class RunDirectory:
         attempt = earlier.get("attempt", 0) + (not queued)
         self.log_stem = path / "logs" / f"attempt-{attempt}"
         self.created: float = earlier.get("created", time.time())
+        self.recorded = False
+        """Whether this attempt has changed the metrics or episodes, beyond adding gauges."""
         self._run = {
             "format": FORMAT,
             "kind": kind,
@@ -81,12 +86,21 @@ class RunDirectory:
             | {"python": platform.python_version()},
             "command": _without_secrets(sys.argv),
             "slurm_job": slurm_job,
+            "queued": queued,
+            "origin": earlier.get("origin"),
+            "total": earlier.get("total"),
         }
-        self.set_status("running")
+        self.note(error=None)
         self.log_stem.parent.mkdir(exist_ok=True)
 
     def set_status(self, status: Status, error: str | None = None) -> None:
-        self.note(status=status, error=error)
+        """On a full disk, `run.json` is written over in place, within the block that it already has."""
+        try:
+            self.note(status=status, error=error)
+        except OSError:
+            with suppress(OSError), (self.path / "run.json").open("r+b") as file:
+                file.write(json.dumps(self._run | {"error": error and error[:500]}).encode())
+                file.truncate()
 
     def note(self, **fields: Any) -> None:
         self._run |= fields
@@ -117,7 +131,7 @@ def claim(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"Another ramet is running in {folder}.") from None
         except OSError:
-            pass  # some network file systems have no locks
+            logger.warning("The file system of %s has no locks, so nothing keeps a second launcher out.", folder)
         yield
     finally:
         os.close(descriptor)

@@ -2,11 +2,12 @@
 
 In lockstep (`deterministic = true`), episodes start and requests go out only while every live episode is waiting for
 the sampler, and in a fixed order. The engine then sees the same batches however long the environments take.
+An episode that lost its worker gets the replies that it already had, so even a kill changes no batch.
 """
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 
@@ -17,7 +18,12 @@ from ramet.records import Completion, Load, Metrics, Request, Sampler, TokenSour
 
 LOAD_SECONDS = 2.0
 
-_Held = tuple[str, Request, asyncio.Future[Completion], TokenSource]
+_Sampling = asyncio.Task[Completion]
+_Held = tuple[str, Request, asyncio.Future[_Sampling], TokenSource]
+
+
+def _gist(request: Request) -> Hashable:
+    return request.seed, request.max_tokens, request.stop, *request.prompt_ids, *(i.digest for i in request.images)
 
 
 class Dispatcher:
@@ -28,7 +34,8 @@ class Dispatcher:
         self._tickets = count()
         self._live: Counter[Source] = Counter()
         self._held: list[_Held] = []
-        self._round: asyncio.Task[None] | None = None
+        self._round: asyncio.Future[list[Completion | BaseException]] | None = None
+        self._sampled: dict[str, dict[Hashable, _Sampling]] = defaultdict(dict)
         self._parked = 0
         self._pump_due = False
 
@@ -60,10 +67,17 @@ class Dispatcher:
     async def sample(self, episode_id: str, sampler: TokenSource, request: Request) -> Completion:
         if not self._lockstep:
             return await sampler.sample(request)
-        completion = asyncio.get_running_loop().create_future()
-        self._held.append((episode_id, request, completion, sampler))
-        self._pump_soon()
-        return await completion
+        if not (sampling := self._sampled[episode_id].get(_gist(request))):
+            turn = asyncio.get_running_loop().create_future()
+            self._held.append((episode_id, request, turn, sampler))
+            self._pump_soon()
+            sampling = await turn
+        if self._round:  # all replies of a round come together
+            await asyncio.shield(self._round)
+        return await asyncio.shield(sampling)
+
+    def forget(self, episode_id: str) -> None:
+        self._sampled.pop(episode_id, None)
 
     def gauges(self) -> Metrics:
         return {
@@ -95,7 +109,8 @@ class Dispatcher:
             return
         if not self._grant_slots() and self._held:
             held, self._held = sorted(self._held, key=lambda held: (held[0], held[1].seed)), []
-            self._round = asyncio.create_task(self._run_round(held))
+            self._round = asyncio.gather(*map(self._begin, held), return_exceptions=True)
+            self._round.add_done_callback(self._end_round)
 
     def _grant_slots(self) -> bool:
         before = self._live.total()
@@ -114,12 +129,12 @@ class Dispatcher:
                 granted.set_result(None)
         return self._live.total() > before
 
-    async def _run_round(self, held: list[_Held]) -> None:
-        sampling = (sampler.sample(request) for _, request, _, sampler in held)
-        for (_, _, future, _), result in zip(
-            held, await asyncio.gather(*sampling, return_exceptions=True), strict=True
-        ):
-            if not future.cancelled():
-                future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+    def _begin(self, held: _Held) -> _Sampling:
+        episode_id, request, turn, sampler = held
+        sampling = self._sampled[episode_id][_gist(request)] = asyncio.create_task(sampler.sample(request))
+        turn.set_result(sampling)
+        return sampling
+
+    def _end_round(self, _: object) -> None:
         self._round = None
         self._pump_soon()

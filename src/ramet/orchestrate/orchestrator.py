@@ -60,7 +60,7 @@ class Orchestrator:
     async def prepare(self, step: int) -> bool:
         """Wait for the step's batch. False if the tasks have run out."""
         started, idle_before = time.monotonic(), self._sampler.idle_seconds
-        self._monitor.doing("sampling")
+        self._monitor.doing(f"sampling for step {step}")
         if not self._backlog.entries:
             # Empties the cache. A step then samples alike whether an evaluation or a resume came before it.
             await self._sampler.publish(self.version)

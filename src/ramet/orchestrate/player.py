@@ -115,6 +115,7 @@ class Player(Watched):
             finally:
                 del self._playing[id(episode)]
                 self._speakers[source].release(episode.id)
+                self._dispatcher.forget(episode.id)
         self.moved = time.monotonic()
         episode.seconds = self.moved - started
         return episode

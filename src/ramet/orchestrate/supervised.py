@@ -140,10 +140,10 @@ class Validation:
         self._feed, self.interval, self._scorer, self._monitor = feed, interval, scorer, monitor
 
     async def measure(self, step: int) -> None:
-        self._monitor.doing("validating")
         started, size, count = time.monotonic(), self._feed.config.batch_size, len(self._feed.examples)
         rows, total, tokens = Batch().rows, 0.0, 0
         for start in range(0, count, size):
+            self._monitor.doing("validating")
             batch = self._feed.batch(start, min(start + size, count))
             rows.update(batch.rows)
             for logprobs in await self._scorer.score(batch.samples):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from ramet.errors import RunError
 from ramet.model import tensor_store
@@ -93,8 +94,9 @@ class ForestTrainer:
             **load.metrics(),
         }
 
-    def save(self, checkpoint: Path) -> None:
-        tensor_store.save(checkpoint, checkpoint_weights(self.model) | self.updater.state())
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds. They are the live ones."""
+        return checkpoint_weights(self.model) | self.updater.state()
 
     def load(self, checkpoint: Path) -> None:
         """Weights and optimizer state, whatever layout wrote them. The optimizer's settings stay the config's."""

@@ -39,7 +39,7 @@ async function refresh() {
   if (ticket !== latest) return; // the reader has moved on
   const moved = place !== shown.place;
   if (moved) scrollByPlace.set(shown.place, scrollY);
-  if (next !== shown) patch(document.body, frame(next, place));
+  if (next !== shown) patch(document.body, frame(next));
   if (moved) scrollTo(0, scrollByPlace.get(place) ?? 0);
   shown = Object.assign(next, { place });
   if (!document.hidden) timer = setTimeout(refresh, shown.indexed < 1 ? 0 : POLL_MS);
@@ -61,7 +61,7 @@ async function build(url) {
   };
 }
 
-function frame({ runs, page, indexed, problem }, place) {
+function frame({ runs, page, indexed, problem }) {
   const title = runs.map((run) => run.title).join(", ");
   document.title = title ? `${title} · ramet` : "ramet";
   const tabs = TABS.map((name) => {
@@ -77,7 +77,7 @@ function frame({ runs, page, indexed, problem }, place) {
       indexed < 1 && h("span.reading.muted", "Reading", meter(indexed)),
     ),
     problem && h("div.problem", { role: "alert" }, problem),
-    h("main", { key: place }, page),
+    h("main", { key: view() }, page),
   ];
 }
 

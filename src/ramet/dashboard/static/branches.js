@@ -1,8 +1,13 @@
 // An episode's turns as conversations. A turn whose prompt extends an earlier turn continues it; any other branches.
 
+/** Arguments may be an object, or its JSON with any spacing. */
+const bare = (given) => (typeof given === "string" ? given : (JSON.stringify(given) ?? "")).replace(/\s/g, "");
+
 /** An agent's client may hand a reply back with other keys, so messages are compared by what they say. */
 function gist({ role, content, tool_calls }) {
-  const calls = Array.isArray(tool_calls) ? tool_calls.map((call) => call?.function?.name) : [];
+  const calls = Array.isArray(tool_calls)
+    ? tool_calls.map((call) => JSON.stringify(call?.function?.name) + bare(call?.function?.arguments))
+    : [];
   return JSON.stringify([role, content || "", calls]);
 }
 

@@ -9,14 +9,15 @@ const RUNNING_SHOWN = 5;
 const COLUMNS = ["step", "source", "outcome", "reward", "advantage", "tokens", "seconds", "prompt", "reply"];
 const SORTED = ["step", "reward", "advantage", "tokens", "seconds"];
 
-export async function episodesView([run]) {
+export async function episodesView([run, ...others]) {
   const page = Number(param("page")) || 0;
   const found = await ask("episodes", { run: run.name, page, upto: param("upto"), ...filter() });
   const running = page ? [] : found.running.slice(0, param("outcome") === "running" ? undefined : RUNNING_SHOWN);
   const rows = [...running, ...found.rows].map(row);
   const counts = h(
     "p.counts",
-    h("b", counted(found.count, "episode")),
+    others.length > 0 && `${run.title}: `,
+    h("b", counted(found.count, "episode"), param("outcome") === "running" && " recorded"),
     found.count < found.recorded && ` of ${number(found.recorded)}`,
     found.mean_reward != null && `, mean reward ${number(found.mean_reward)}`,
     found.running.length > 0 && [

@@ -16,7 +16,7 @@ export function typed(name, props) {
 function choice(name, words) {
   const options = [...new Set([...words, param(name)])]
     .filter(Boolean)
-    .map((word) => h("option", { value: word }, word));
+    .map((word) => h("option", { key: word, value: word }, word));
   const onchange = ({ target }) => adjust({ [name]: target.value });
   const props = { key: name, name, value: param(name), onchange, "aria-label": name, class: param(name) && "set" };
   return h("select", props, h("option", { value: "" }, `Any ${name}`), options);

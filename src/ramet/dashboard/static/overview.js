@@ -9,7 +9,7 @@ import { ask, filter, link, noFilter, param } from "./place.js";
 // A pane is a title and the pattern of its keys. Without a title, each key gets a pane.
 const SECTIONS = {
   Train: [
-    ["Reward", /^reward\/mean$/],
+    ["Reward, all sources", /^reward\/mean$/],
     ["Reward by source", /^train\/[^/]+\/reward$/, { least: 2 }],
     ["Reward by seat", /^train\/[^/]+\/seats\//],
     ["Parts of the reward", /^train\/[^/]+\/parts\//],
@@ -43,13 +43,13 @@ const SECTIONS = {
 
 export async function overviewView(runs) {
   const [run] = runs;
-  const keys = keysOf(runs).filter((key) => run.kind !== "eval" || !key.startsWith("eval/"));
+  const keys = keysOf(runs).filter((key) => runs.length > 1 || run.kind !== "eval" || !key.startsWith("eval/"));
   const sections = Object.entries(SECTIONS).map(([title, panes]) => ({
     title,
     panes: panes.flatMap(([title, pattern, { least = 1 } = {}]) => {
       const own = keys.filter((key) => pattern.test(key));
       if (!title) return own.reverse().map((key) => ({ title: key, keys: [key] }));
-      return own.length >= least ? { title, keys: own } : [];
+      return own.length >= (param("source") ? 1 : least) ? { title, keys: own } : [];
     }),
   }));
   const [charts, episodes] = await Promise.all([
@@ -60,20 +60,23 @@ export async function overviewView(runs) {
   return {
     indexed: episodes.indexed,
     page: [
-      h("div.findings", run.findings.map(finding)),
+      h(
+        "div.findings",
+        runs.flatMap((one) => one.findings.map((found) => finding(found, one, runs.length > 1))),
+      ),
       runs.length === 1 && h("div.tiles", summary.tiles),
       filterBar(episodes.words, run.kind !== "eval" && smoothingControl()),
-      summary.before,
+      runs.length === 1 && summary.before,
       charts,
-      summary.after,
+      runs.length === 1 && summary.after,
     ],
   };
 }
 
-function finding({ level, title, text, episodes }) {
-  const href = episodes && link("episodes", { ...noFilter(), ...episodes });
-  const body = h("span", text, " ", href && h("a", { href }, "See the episodes"));
-  return h("div.finding", { key: title + text.slice(-20), class: level }, h("b", title), body);
+function finding({ level, title, text, episodes }, run, named) {
+  const href = episodes && link("episodes", { ...noFilter(), ...episodes, run: run.name });
+  const body = h("span", named && `${run.title}: `, text, " ", href && h("a", { href }, "See the episodes"));
+  return h("div.finding", { key: title, class: level }, h("b", title), body);
 }
 
 const tile = (label, value, ...notes) => h("div.tile", { key: label }, h("span.muted", label), h("b", value), notes);
@@ -89,13 +92,14 @@ function progress(run, label, done) {
 
 function trainingSummary(run, episodes) {
   const last = (key) => run.keys[key]?.last;
+  const when = (key) => key in run.keys && note(`at step ${number(run.keys[key].at)}`);
   const scores = Object.keys(run.keys).flatMap((key) => key.match(/^eval\/([^/]+)\/reward$/)?.[1] ?? []);
   const saving = last("tokens/flat") / last("tokens/computed");
   return {
     tiles: [
-      progress(run, "Step", run.latest.step ?? 0),
-      last("reward/mean") != null && tile("Reward", score(last("reward/mean")), note("of the last step")),
-      run.kind === "sft" && tile("Loss", number(last("loss/mean")), note("of the last step")),
+      progress(run, "Step", run.keys["time/step"]?.at ?? 0),
+      last("reward/mean") != null && tile("Reward", score(last("reward/mean")), when("reward/mean")),
+      run.kind === "sft" && tile("Loss", number(last("loss/mean")), when("loss/mean")),
       last("val/loss") != null && tile("Validation loss", number(last("val/loss"))),
       scores.map((source) => {
         const [reward, low, high] = ["reward", "interval/low", "interval/high"].map((key) =>
@@ -107,7 +111,7 @@ function trainingSummary(run, episodes) {
         tile(
           "Step time",
           duration(last("time/step")),
-          saving < Infinity && note(`${number(saving, 2)}× fewer tokens computed than the batch holds`),
+          saving < Infinity && note(`${number(saving, 2)}× fewer tokens computed`),
         ),
     ],
     after: episodes.recorded > 0 && spread(episodes),
@@ -164,7 +168,8 @@ function evalSummary(run, episodes) {
   };
 }
 
-function spread({ spread: bars, count, mean_reward }) {
+function spread({ spread: bars, mean_reward }) {
+  const rewarded = bars.reduce((sum, bar) => sum + bar.count, 0);
   const most = Math.max(...bars.map((bar) => bar.count));
   const drawn = bars.map(({ low, high, count }) =>
     h(
@@ -178,7 +183,7 @@ function spread({ spread: bars, count, mean_reward }) {
       h("small.muted", number(Number(low.toPrecision(2)))),
     ),
   );
-  const about = `${counted(count, "episode")}, mean ${number(mean_reward)}`;
+  const about = `${counted(rewarded, "episode")} with a reward, mean ${number(mean_reward)}`;
   const chart = h(
     "div.card.scrolls.spread",
     drawn.length ? drawn : h("p.muted", "No episode under this filter has a reward."),

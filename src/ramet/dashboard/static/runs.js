@@ -6,6 +6,7 @@ import { chartSections, keysOf, smoothingControl } from "./panes.js";
 import { adjust, all, ask, freshLink, link, toggled } from "./place.js";
 
 const COMPARED = /^(reward\/mean|eval\/[^/]+\/reward|val\/loss|(loss|entropy)\/mean|optim\/grad_norm|time\/step)$/;
+const MAX_OVERLAID = 8; // as many as there are colours
 const COLUMNS = ["", "Run", "Status", "Kind", "Step", "Reward", "Held out", "Loss", "Model", "Updated"];
 
 export async function runsView(ticked) {
@@ -28,6 +29,7 @@ export async function runsView(ticked) {
 
 function row(run) {
   const place = all("run").indexOf(run.name);
+  const disabled = place < 0 && all("run").length >= MAX_OVERLAID;
   const onchange = () => adjust(toggled("run", run.name));
   const heldOut = Object.keys(run.latest).find((key) => /^(eval\/[^/]+\/reward|val\/loss)$/.test(key));
   const step = run.latest.step ?? 0;
@@ -38,7 +40,10 @@ function row(run) {
   return h(
     "tr",
     { key: run.name },
-    h("td", h("input", { type: "checkbox", checked: place >= 0, onchange, "aria-label": `Overlay ${run.title}` })),
+    h(
+      "td",
+      h("input", { type: "checkbox", checked: place >= 0, disabled, onchange, "aria-label": `Overlay ${run.title}` }),
+    ),
     h("td", place >= 0 && swatch(color(place)), h("a", { href: freshLink("overview", { run: run.name }) }, run.title)),
     h("td", badge(run.status)),
     h("td", run.kind),

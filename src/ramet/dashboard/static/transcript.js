@@ -76,10 +76,8 @@ function messages(steps) {
 function bubble({ message, turn }, calls) {
   const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking;
   const thought = h("div.reasoning", content(reasoning));
-  const body =
-    param("tokens") && turn?.tokens?.length
-      ? tokens(turn)
-      : [reasoning && !param("hide_reasoning") && thought, content(message.content)];
+  const raw = param("tokens") && turn?.tokens?.length > 0;
+  const body = raw ? tokens(turn) : [reasoning && !param("hide_reasoning") && thought, content(message.content)];
   const errors = (turn?.tool_errors ?? []).map((error) =>
     h("div.failure", h("b", "A tool call of this turn failed"), h("pre", error)),
   );
@@ -87,7 +85,7 @@ function bubble({ message, turn }, calls) {
     "header",
     h("b", asText(message.role)),
     turn && aboutTurn(turn),
-    reasoning && param("hide_reasoning") && badge("hidden", "reasoning hidden"),
+    reasoning && param("hide_reasoning") && !raw && badge("hidden", "reasoning hidden"),
   );
   return h(
     "article.message",

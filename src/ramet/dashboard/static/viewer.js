@@ -27,7 +27,9 @@ export async function episodeView([run]) {
       toolbar(found),
     ),
     param("tokens") && h("p.scale.muted", "likely", h("i"), "unlikely (log p ≤ −6)"),
-    param("group") ? sideBySide(group, id) : h("div.episode", h("div", transcript(episode)), facts(episode, group)),
+    param("group")
+      ? sideBySide(group, id)
+      : h("div.episode", { key: id }, h("div", transcript(episode)), facts(episode, group)),
   ];
   return { indexed, keys, page };
 }

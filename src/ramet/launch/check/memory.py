@@ -1,8 +1,5 @@
 """The estimated peak of a device's memory, against what the device has."""
 
-import os
-from pathlib import Path
-
 import torch
 
 from ramet.launch.check.footprint import Footprint
@@ -11,6 +8,7 @@ from ramet.launch.check.report import Finding, judged
 from ramet.launch.config import RLConfig, SFTConfig
 from ramet.model import files, load
 from ramet.model.config import TrainerModelConfig
+from ramet.model.host_memory import total_host_memory
 from ramet.model.layout import RankLayout, plan_layout
 from ramet.sample.engine import CPU_CACHE_BYTES
 from ramet.train.forward import token_budget
@@ -19,7 +17,6 @@ NAME = "memory"
 GB = 10**9
 RUNTIME = {"cpu": GB // 2, "cuda": 3 * GB // 2}
 """Python and its libraries, or CUDA's context and workspaces."""
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 REMEDIES = {
     "activations": "lower micro_batch_tokens or seq_len, or set ac",
     "optimizer state": "use lora, optim_cpu_offload on a GPU, or more devices",
@@ -35,7 +32,7 @@ class Memory:
         self._model = self._footprint(config.model.name, options)
         description = files.read_config(files.fetch(config.model.name))
         self._layout = plan_layout(config.deployment.ranks, options, description)
-        self._capacity = _host_memory() if self._on_cpu else torch.cuda.get_device_properties(device).total_memory
+        self._capacity = total_host_memory() if self._on_cpu else torch.cuda.get_device_properties(device).total_memory
         if isinstance(config, RLConfig):
             self._batch_size, teachers = config.orchestrator.batch_size, config.orchestrator.local_teachers
         else:
@@ -60,7 +57,7 @@ class Memory:
         if self._config.samples:
             needed += sum(self._of_the_sampler().values())
         if not self._on_cpu:  # the host holds the two gradients that are compared
-            return needed <= self._capacity and 2 * model.gradients <= _host_memory()
+            return needed <= self._capacity and 2 * model.gradients <= total_host_memory()
         if self._layout.ranks > 1:  # they share the host with this process, which keeps what it has once allocated
             needed += self._layout.ranks * sum(self._of_a_rank(tokens // self._layout.ranks).values())
         return needed + model.gradients <= self._capacity
@@ -110,8 +107,3 @@ class Memory:
     def _footprint(self, name: str, options: TrainerModelConfig | None) -> Footprint:
         description = load.load_config(name, files.fetch(name), self._config.context)
         return Footprint(description, self._device, options, "rl" if isinstance(self._config, RLConfig) else "sft")
-
-
-def _host_memory() -> int:
-    limits = [text for file in CONTAINER_LIMITS if file.is_file() and (text := file.read_text().strip()).isdigit()]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, limits)])

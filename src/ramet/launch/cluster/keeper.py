@@ -4,8 +4,6 @@ The launcher writes an `Order` to our input, where no other user can read a key,
 We answer with a free port, and exit as the command does.
 """
 
-import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -13,15 +11,14 @@ import sys
 import threading
 from typing import NoReturn
 
-import psutil
 from pydantic import BaseModel
 
+from ramet.lifeline import adopt_orphans, end_descendants, when_the_parent_dies
 from ramet.web.addresses import free_port
 
 PORT = "<port>"
 """An argument that stands for the port."""
 GRACE_SECONDS = 3
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Order(BaseModel):
@@ -35,8 +32,7 @@ class Order(BaseModel):
 def main() -> NoReturn:
     order = Order.model_validate_json(sys.stdin.readline())
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm signals every process, and the launcher wants to save first
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that orphans stay our descendants
+    adopt_orphans()
     port = str(free_port(order.host))
     try:
         child = subprocess.Popen(
@@ -44,18 +40,14 @@ def main() -> NoReturn:
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
             env=_environment(order),
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+            preexec_fn=lambda: when_the_parent_dies(signal.SIGKILL),
         )
     except OSError as error:
         sys.exit(f"{order.command[0]} cannot be started: {error.strerror}.")
     print(PORT, port, flush=True)
     threading.Thread(target=_end_with_the_launcher, args=(child,), daemon=True).start()
     code = child.wait()
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(descendants, GRACE_SECONDS)
+    end_descendants()
     os._exit(code if code >= 0 else 128 - code)
 
 

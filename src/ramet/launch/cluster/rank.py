@@ -1,5 +1,6 @@
 """Inside a trainer rank, which torchrun has started: runs the functions that the launcher sends."""
 
+import faulthandler
 import logging
 import os
 import pickle
@@ -9,7 +10,9 @@ import socket
 import struct
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -25,6 +28,10 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 TOKEN_VARIABLE = "RAMET_RANK_TOKEN"
 GREETING = struct.Struct("!32sI")
 """The token, and the rank's number."""
+BEAT_SECONDS = 1.0
+
+Answer = tuple[Any, Exception | str | None]
+"""A result, or an error: one of ours, or the text of any other."""
 
 
 @dataclass
@@ -41,6 +48,7 @@ def main(host: str, port: str, log_stem: str) -> NoReturn:
     with open(f"{log_stem}.rank-{number}.log", "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+    faulthandler.enable()  # so that the log of a crash says where
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process, and the launcher wants to save first
     link = socket.create_connection((host, int(port)))
@@ -48,15 +56,22 @@ def main(host: str, port: str, log_stem: str) -> NoReturn:
     link.sendall(GREETING.pack(os.environ[TOKEN_VARIABLE].encode(), number))
     launcher, calls = Connection(link.detach()), queue.SimpleQueue[bytes]()
     threading.Thread(target=_listen, args=(launcher, calls), daemon=True).start()
+    sending = threading.Lock()
+
+    def send(message: Answer | None) -> None:
+        with sending:
+            launcher.send(message)
+
+    threading.Thread(target=_show_life, args=(send,), daemon=True).start()
     rank = Rank(_join_the_others())
     while True:
         try:
             function, arguments = pickle.loads(calls.get())
-            launcher.send((function(rank, *arguments), None))
+            send((function(rank, *arguments), None))
         except Exception as error:
             traceback.print_exc()
             known = isinstance(error, UserError | RunError | OSError)
-            launcher.send((None, error if known else f"{type(error).__name__}: {error}"))
+            send((None, error if known else f"{type(error).__name__}: {error}"))
 
 
 def _join_the_others() -> torch.device:
@@ -70,6 +85,12 @@ def _join_the_others() -> torch.device:
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT)
     return device
+
+
+def _show_life(send: Callable[[None], None]) -> NoReturn:
+    while True:
+        send(None)
+        time.sleep(BEAT_SECONDS)
 
 
 def _listen(launcher: Connection, calls: queue.SimpleQueue[bytes]) -> NoReturn:

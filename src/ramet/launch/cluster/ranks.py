@@ -2,39 +2,51 @@
 
 import contextlib
 import hmac
+import math
 import os
 import pickle
+import queue
 import secrets
 import socket
+import struct
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from ramet.errors import RunError, UserError
 from ramet.launch.cluster.nodes import Child, Node, close_together, same_imports
 from ramet.launch.cluster.plan import Placement
-from ramet.launch.cluster.rank import GREETING, TOKEN_VARIABLE
+from ramet.launch.cluster.rank import BEAT_SECONDS, GREETING, TOKEN_VARIABLE, Answer
+from ramet.monitor.config import WatchdogConfig
+from ramet.records import Watched
 from ramet.web.addresses import free_port, listen
 
 T = TypeVar("T")
 
 START_SECONDS = 600
 GREETING_SECONDS = 5
+_KILLED = "If that shows no error, it was killed from outside, most often for want of memory."
 
 
-class Ranks:
+class Ranks(Watched):
     """`call` blocks. The first failure of any rank ends them all, and is what every later call raises."""
 
     def __init__(self, places: Sequence[tuple[Node, Placement]], log_stem: Path) -> None:
         """The first node must be this one."""
         self._count, self._log_stem = sum(len(place.devices) for _, place in places), log_stem
         self._connections: dict[int, Connection] = {}
+        self._answers: queue.SimpleQueue[tuple[int, Answer]] = queue.SimpleQueue()
         self._failure: Exception | None = None
-        self._calling = threading.Lock()
+        self._calling, self._closing = threading.Lock(), False
+        self._listener = threading.Thread(target=self._listen, name="ranks", daemon=True)
+        self._owing, self._doing = set(range(self._count)), "start"
+        self.silence_seconds = WatchdogConfig().rank_silence
+        self.on_death: Callable[[RunError], None] = lambda _: None
+        """Called from another thread, also between calls."""
         self._token = secrets.token_hex(16)  # nothing is unpickled from a caller who lacks it
         host = places[0][0].address if len(places) > 1 else Node().address
         self._server, meeting_port = listen(host), free_port(host)
@@ -50,23 +62,36 @@ class Ranks:
             if self._failure:
                 raise self._failure
             try:
-                self._accept()
+                if not self._connections:
+                    self._accept()
+                self._owing, self._doing = set(self._connections), function.__name__.strip("_").replace("_", " ")
                 return self._call(pickle.dumps((function, arguments)))
             except Exception as failure:
                 if self._count > 1 or not isinstance(failure, UserError):  # alone, it is not left in a collective
                     self._failure = failure
                 raise
 
+    def waits(self) -> list[str]:
+        owing = sorted(self._owing)
+        sentence = f"It waits for the trainer's ranks {owing} to {self._doing}. See {self._log(min(owing, default=0))}."
+        return [sentence] if owing else []
+
     def close(self) -> None:
-        for connection in list(self._connections.values()):
-            # A shutdown also wakes a call that is waiting on another thread.
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
-                link.shutdown(socket.SHUT_RDWR)
+        self._closing = True
+        self._hang_up()
         close_together(self._torchruns)
         with self._calling:
+            if self._listener.is_alive():
+                self._listener.join()
             self._server.close()
             for connection in self._connections.values():
                 connection.close()
+
+    def _hang_up(self) -> None:
+        """It ends the ranks, and wakes whatever is waiting for them on another thread."""
+        for connection in list(self._connections.values()):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
+                link.shutdown(socket.SHUT_RDWR)
 
     def _spawn(self, node: Node, place: Placement, nodes: int, meeting_port: int) -> Child:
         host, port, *_ = self._server.getsockname()
@@ -97,6 +122,7 @@ class Ranks:
             if wait([self._server], timeout=0.2):
                 self._greet(self._server.accept()[0])
         self._server.close()
+        self._listener.start()
 
     def _greet(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(OSError):
@@ -104,30 +130,62 @@ class Ranks:
             token, number = GREETING.unpack(caller.recv(GREETING.size).ljust(GREETING.size))
             if hmac.compare_digest(token, self._token.encode()):
                 caller.setblocking(True)
+                patience = struct.pack("ll", math.ceil(self.silence_seconds), 0)  # for the rest of a message
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
                 self._connections[number] = Connection(caller.detach())
 
     def _call(self, message: bytes) -> list[Any]:
         for connection in self._connections.values():
-            with contextlib.suppress(OSError):  # a dead rank is named below
+            with contextlib.suppress(OSError):  # the listener names a dead rank
                 connection.send_bytes(message)
         results: dict[int, Any] = {}
-        while owed := {number: link for number, link in self._connections.items() if number not in results}:
-            ready = wait(list(owed.values()))
-            # A death is looked for before any error, since the other ranks' errors follow from it.
-            answers = {number: self._answer(number) for number, link in owed.items() if link in ready}
-            for number, (result, error) in answers.items():
-                if isinstance(error, str):
-                    raise RunError(f"Trainer rank {number} failed: {error}\nSee {self._log(number)}.")
-                if error:
-                    raise error
-                results[number] = result
+        while self._owing:
+            number, (results[number], error) = self._answers.get()
+            self._owing = self._owing - {number}
+            if isinstance(error, str):
+                raise RunError(f"Trainer rank {number} failed: {error}\nSee {self._log(number)}.")
+            if error:
+                raise error
         return [results[number] for number in sorted(results)]
 
-    def _answer(self, number: int) -> tuple[Any, Exception | str | None]:
+    def _listen(self) -> None:
+        try:
+            self._pass_on_answers()
+        except RunError as death:
+            self._answers.put((0, (None, death)))
+            self._hang_up()
+            if not (self._closing or self._failure):
+                self.on_death(death)
+
+    def _pass_on_answers(self) -> NoReturn:
+        silence, checked = dict.fromkeys(self._connections, 0.0), time.monotonic()
+        while True:
+            ready = wait(list(self._connections.values()), BEAT_SECONDS)
+            # A death is looked for before any error, since the other ranks' errors follow from it.
+            heard = {number: self._receive(number) for number, link in self._connections.items() if link in ready}
+            for number, answer in heard.items():
+                if answer:
+                    self._answers.put((number, answer))
+            # Time in which we were suspended ourselves does not count.
+            passed, checked = min(time.monotonic() - checked, 2 * BEAT_SECONDS), time.monotonic()
+            silence = {number: 0.0 if number in heard else seconds + passed for number, seconds in silence.items()}
+            if silence[quietest := max(silence, key=silence.__getitem__)] > self.silence_seconds:
+                raise self._frozen(quietest)
+
+    def _receive(self, number: int) -> Answer | None:
+        """None is a sign of life."""
         try:
             return self._connections[number].recv()
+        except BlockingIOError:
+            raise self._frozen(number) from None
         except (EOFError, OSError):
-            raise RunError(f"Trainer rank {number} died. See {self._log(number)}.") from None
+            raise RunError(f"Trainer rank {number} died. See {self._log(number)}.\n{_KILLED}") from None
+        except Exception as error:  # what it sent cannot be unpickled
+            return None, f"{type(error).__name__}: {error}"
+
+    def _frozen(self, number: int) -> RunError:
+        silent = f"has shown no life for watchdog.rank_silence ({self.silence_seconds:g} s)"
+        return RunError(f"Trainer rank {number} {silent}: it is frozen, or its node is lost. See {self._log(number)}.")
 
     def _log(self, number: int) -> str:
         return f"{self._log_stem}.rank-{number}.log"

@@ -16,7 +16,7 @@ from statistics import median
 from typing import NoReturn
 
 from ramet.errors import RunError
-from ramet.records import Completion, Load, Request
+from ramet.records import Completion, Load, Metrics, Request, Watched
 from ramet.sample.config import InferenceConfig
 from ramet.sample.remote.client import EngineFailed, EngineSilent, NotServed
 from ramet.sample.remote.idleness import Idleness
@@ -35,7 +35,7 @@ PAUSE_SECONDS = 300
 _PROBE = Request([0], max_tokens=7, top_k=1, record_kept=False)
 
 
-class EnginePool:
+class EnginePool(Watched):
     def __init__(
         self, members: Sequence[Member], courier: Courier, config: InferenceConfig, needs: Needs, seq_len: int
     ) -> None:
@@ -52,6 +52,16 @@ class EnginePool:
     @property
     def idle_seconds(self) -> float:
         return self._idleness.seconds
+
+    def gauges(self) -> Metrics:
+        return {"inference/engines": sum(member.version is not None for member in self.members)}
+
+    def waits(self) -> list[str]:
+        deadline = f"(inference.ready_timeout is {self._config.ready_timeout:g} s)"
+        absent = [member.number for member in self.members if not member.served]
+        behind = [member.number for member in self.members if member.served and member.version != self._version]
+        awaited = {"answer": absent, f"take version {self._version}": behind}
+        return [f"Requests wait for the engines {who} to {what} {deadline}." for what, who in awaited.items() if who]
 
     async def watch(self, member: Member) -> None:
         """Run this for each member, as long as the pool is in use."""

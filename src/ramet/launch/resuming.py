@@ -1,0 +1,121 @@
+"""`--resume`: from a run's latest checkpoint, from an earlier one, or from another run's.
+
+The last two only rearrange the run directory, so that the chosen checkpoint is its latest.
+"""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ramet.durable import whole_folder
+from ramet.errors import UserError
+from ramet.launch.config import CommandConfig
+from ramet.launch.loader import fixed_changes, load_dict
+from ramet.monitor.checkpoint_files import (
+    STATE,
+    checkpoint_at,
+    list_checkpoints,
+    read_state,
+    run_of,
+    verified_state,
+    write_state,
+)
+from ramet.monitor.json_lines import JsonLines
+from ramet.monitor.monitor import RECORDS
+from ramet.monitor.run_directory import RunDirectory, read_run
+from ramet.text_files import read_text
+
+Resume = bool | int | str | os.PathLike[str]
+"""True for the latest checkpoint, a step, or the path of a checkpoint or of its run."""
+
+
+def chosen_checkpoint(resume: Resume, kind: str, config: CommandConfig, folder: Path | None) -> Path | None:
+    """None if the run starts from nothing. What cannot be honoured is refused."""
+    if resume is False:
+        return None
+    if not folder and isinstance(resume, int):
+        raise UserError("--resume needs to know which run: set --run.name, or give the run's config.json.")
+    if kind == "eval" and resume is not True:
+        raise UserError("An eval has no checkpoints, so its --resume takes no value. To evaluate one, set model.name.")
+    own = list_checkpoints(folder) if folder else {}
+    if resume is True:
+        checkpoint = own[max(own)] if own else None
+    elif isinstance(resume, int):
+        if not (checkpoint := own.get(resume)):
+            raise UserError(f"The run {folder} has no checkpoint at step {resume}. It has: {list(own) or 'none'}.")
+    else:
+        checkpoint = _at_path(Path(resume).expanduser().resolve(), folder, own)
+    if checkpoint:
+        _check_fits(checkpoint, kind, config)
+    return checkpoint
+
+
+def _at_path(path: Path, folder: Path | None, own: dict[int, Path]) -> Path:
+    if (
+        folder
+        and own
+        and (read_run(folder) or {}).get("origin") in (str(path), *map(str, list_checkpoints(path).values()))
+    ):
+        return own[max(own)]  # the same command again, which must not undo what the run has done since
+    if checkpoints := list_checkpoints(path):
+        path = checkpoints[max(checkpoints)]
+    elif not (path / STATE).exists() and not run_of(path):
+        raise UserError(f"--resume takes a step, a checkpoint, or a run that has one, and {path} is none of them.")
+    if not path.exists():
+        raise UserError(f"There is no checkpoint {path}.")
+    if mine := next((checkpoint for checkpoint in own.values() if checkpoint.resolve() == path), None):
+        return mine
+    if own:
+        raise UserError(f"The run {folder} has checkpoints of its own. To go on from {path}, set another run.name.")
+    return path
+
+
+def _check_fits(checkpoint: Path, kind: str, config: CommandConfig) -> None:
+    state, run = read_state(checkpoint), run_of(checkpoint)
+    if "config" not in state:
+        if not (run and (about := read_run(run))):
+            raise UserError(f"{checkpoint} can only be resumed where it was written, in its run's checkpoints/.")
+        state |= {"kind": about["kind"], "config": json.loads(read_text(run / "config.json"))}
+    if state["kind"] != kind:
+        raise UserError(
+            f"{checkpoint} is from `ramet {state['kind']}`. To start from its weights, set model.name to it."
+        )
+    if changes := fixed_changes(load_dict(type(config), state["config"]).model_dump(mode="json"), config):
+        raise UserError("\n  ".join([f"The checkpoint {checkpoint} cannot be resumed with these changes:", *changes]))
+
+
+def adopt(checkpoint: Path, folder: Path, kind: str) -> None:
+    """Make another run's checkpoint this one's, with the metrics and episodes up to it. That run stays as it is."""
+    state, source = verified_state(checkpoint), run_of(checkpoint)
+    run = RunDirectory(folder, kind, queued=True)
+    for name in RECORDS:
+        lines = JsonLines(folder / name)
+        lines.rewind(0, Path(f"{run.log_stem}.rewound.{name}"))
+        if source and (source / name).exists():
+            lines.copy_start_of(source / name, state["monitor"][name])
+        state["monitor"][name] = lines.durable_size()
+    run.note(origin=str(checkpoint))
+    with whole_folder(checkpoint_at(folder, state["step"])) as draft:
+        shutil.copytree(checkpoint, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
+        write_state(draft, state)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A checkpoint's files are never changed in place, so two runs can share them."""
+    with suppress(OSError):
+        return os.link(source, target)
+    shutil.copy2(source, target)
+
+
+def set_aside_later(checkpoint: Path, run: RunDirectory) -> dict[Path, Path]:
+    """Move the run's later checkpoints to `superseded/`. Returns where each was, and is."""
+    own = list(list_checkpoints(run.path).values())
+    later = own[own.index(checkpoint) + 1 :] if checkpoint in own else []
+    if not later:
+        return {}
+    verified_state(checkpoint)
+    (aside := run.path / "superseded" / f"{later[-1].name}-{run.log_stem.name}").mkdir(parents=True, exist_ok=True)
+    print(f"The checkpoints after {checkpoint.name} move to {aside}")
+    return {folder: folder.rename(aside / folder.name) for folder in reversed(later)}

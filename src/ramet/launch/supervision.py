@@ -1,0 +1,70 @@
+"""Running a command to its end, whatever that is, and leaving its fate in `run.json`."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ramet.errors import RunError, UserError
+from ramet.launch.stopping import Stop, Stopped, run_to_completion
+from ramet.monitor.config import WatchdogConfig
+from ramet.monitor.monitor import Monitor
+
+logger = logging.getLogger(__name__)
+
+LAST_SAVE_SECONDS = 1800
+
+
+def supervise(main: Callable[[Stop], Coroutine[Any, Any, None]], config: WatchdogConfig, monitor: Monitor) -> None:
+    run = monitor.run
+    try:
+        monitor.say(f"Run directory: {run.path}")
+        with Stop(last_act=lambda: run.set_status("stopped")) as stop:
+            monitor.pulse.every(min(1.0, config.warn_after / 4), _Watchdog(config, monitor, stop).check)
+            run_to_completion(main(stop))
+        monitor.state()  # every line is on disk
+        run.set_status("done")
+    except Stopped:
+        run.set_status("stopped")
+        monitor.say(f"Stopped. To go on, run the same command with: --run.name {run.path.name} --resume")
+    except (UserError, RunError) as error:
+        logger.info("The run failed: %s", error)
+        run.set_status("failed", str(error))
+        raise
+    except Exception as error:
+        logger.info("The run failed.", exc_info=True)
+        message = f"{type(error).__name__}: {error}\nThe traceback is in {monitor.log}."
+        run.set_status("failed", message)
+        raise RunError(message) from error
+    finally:
+        monitor.close()
+
+
+class _Watchdog:
+    """The deadline behind all others. It runs on the monitor's clock, so a stuck event loop does not stop it."""
+
+    def __init__(self, config: WatchdogConfig, monitor: Monitor, stop: Stop) -> None:
+        self._config, self._monitor, self._stop = config, monitor, stop
+        self._warn_at, self._failed_at = config.warn_after, 0.0
+
+    def check(self) -> None:
+        still, limit = self._monitor.present.still_seconds, self._config.fail_after
+        if still < self._config.warn_after:
+            self._warn_at = self._config.warn_after
+        elif still >= self._warn_at:
+            self._warn_at = 2 * still
+            logger.warning("%s", self._report(f"{still:.0f} s"))
+        if limit and still >= limit and not self._failed_at:
+            self._failed_at = time.monotonic()
+            self._stop.fail(RunError(self._report(f"watchdog.fail_after ({limit:g} s)")))
+        elif (
+            limit and self._failed_at and min(still, time.monotonic() - self._failed_at) > min(limit, LAST_SAVE_SECONDS)
+        ):
+            # What hangs is the launcher's own thread or device, which nothing can interrupt.
+            self._monitor.run.set_status("failed", str(self._stop.failure))
+            logger.error("failed: %s\nThe launcher is stuck, and ends without saving.", self._stop.failure)
+            os._exit(1)
+
+    def _report(self, duration: str) -> str:
+        return "\n  ".join([f"Nothing has moved for {duration}.", *self._monitor.present.waits()])

@@ -1,0 +1,64 @@
+"""Linux's means of making sure that no process outlives the launcher, however that ends."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def when_the_parent_dies(send: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(send))
+
+
+def adopt_orphans() -> None:
+    """So that they stay our descendants, even those that have started a session of their own."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_descendants() -> None:
+    import psutil
+
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, 3)
+
+
+def go_on_under_a_guard(frozen_seconds: int) -> None:
+    """Returns in a forked child. This process stays behind, and exits as the child does, once its descendants are gone.
+
+    It kills the child on SIGTERM, when the parent dies, and when the child has been stopped for `frozen_seconds`.
+    """
+    adopt_orphans()
+    if child := os.fork():
+        _guard(child, frozen_seconds)
+    when_the_parent_dies(signal.SIGKILL)
+
+
+def _guard(child: int, frozen_seconds: int) -> NoReturn:
+    def kill(number: int, _frame: object) -> None:
+        if number == signal.SIGALRM:
+            print(f"This process has been stopped for {frozen_seconds} s, and is killed.", file=sys.stderr)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
+
+    for kind in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(kind, kill)
+    when_the_parent_dies(signal.SIGTERM)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # or they would hide the child's death
+    while True:
+        pid, status = os.waitpid(-1, os.WUNTRACED | os.WCONTINUED)
+        if pid == child:
+            signal.alarm(frozen_seconds if os.WIFSTOPPED(status) else 0)
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                break
+    end_descendants()
+    if (code := os.waitstatus_to_exitcode(status)) < 0:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(abs(code))

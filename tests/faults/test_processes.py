@@ -1,0 +1,118 @@
+"""Processes that die or freeze. `python -m tests.faults.kills` is the long version."""
+
+import json
+import random
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+import ramet
+from ramet.env import process
+from tests.faults.kills import SCENARIOS, Launch, survive
+from tests.runs import lines, rl_config, same_weights, source, status, steps
+
+
+@pytest.mark.parametrize(
+    ("name", "blows"),
+    [
+        ("RL, deterministic", [("worker", "any"), ("launcher", "save")]),
+        ("SFT", [("launcher", "save")]),
+        ("RL, an engine, updates by file", [("engine", "update"), ("worker", "any"), ("rank", "save")]),
+    ],
+)
+def test_a_run_survives_kills(model_folder, tmp_path, name, blows):
+    landed, _ = survive(SCENARIOS[name], blows, model_folder, tmp_path, random.Random(0))
+    assert landed == blows
+
+
+def test_a_killed_worker_changes_no_bit_of_a_deterministic_run(model_folder, tmp_path):
+    def run(turn):
+        fatal = source("fatal_once", marker=str(tmp_path / f"killed at {turn}"), turn=turn)
+        return ramet.run("rl", rl_config(model_folder, tmp_path, [fatal], f"turn{turn}", deterministic=True))
+
+    spared, struck = run(-1), run(1)
+    assert (tmp_path / "killed at 1").exists() and len(list(struck.glob("logs/*.worker-*"))) == 2
+    assert same_weights(spared, struck)
+
+
+def test_a_frozen_worker_is_replaced_and_costs_no_episode(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(process, "FROZEN_SECONDS", 1)
+
+    def freeze():
+        while not (tmp_path / "run/metrics.jsonl").exists() or not steps(tmp_path / "run"):
+            time.sleep(0.01)
+        (guard,) = [child for child in psutil.Process().children() if "ramet.env.worker" in child.cmdline()]
+        guard.children()[0].suspend()
+
+    threading.Thread(target=freeze, daemon=True).start()
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, [source("paced", seconds=0.1)], max_steps=4))
+    assert [episode["outcome"] for episode in lines(run, "episodes")] == ["ok"] * 32
+    assert "is replaced" in capsys.readouterr().out
+    assert "stopped for 1 s" in (run / "logs/attempt-1.train-paced.worker-0.log").read_text()
+
+
+def test_a_frozen_rank_ends_the_run_by_name_even_while_nobody_calls_it(model_folder, tmp_path):
+    hanging = source("faulty", fault="hang", marker=str(tmp_path / "cleaned"))
+    watchdog = {"rank_silence": 4}
+    config = rl_config(model_folder, tmp_path, [hanging], deployment={"num_infer_devices": 1}, watchdog=watchdog)
+    with Launch("rl", config) as launch:
+        live = launch.run / "live.json"
+        launch.until(lambda: live.exists() and json.loads(live.read_text())["in_flight"] == 1)
+        launch.find("rank")[0].suspend()
+        assert launch.process.wait(60) == 1
+    assert "Trainer rank 0 has shown no life" in json.loads((launch.run / "run.json").read_text())["error"]
+    launch.seconds_to_the_last_death()
+
+
+def test_a_stall_says_who_waits_for_whom_and_ends_with_a_checkpoint(model_folder, tmp_path, capsys):
+    hanging = source("faulty", fault="hang", marker=str(tmp_path / "cleaned"))
+    config = rl_config(model_folder, tmp_path, [hanging], orchestrator={"batch_size": 4})
+    report = (
+        r"(?s)launcher has been sampling for step 2.*'faulty' that wait for their own code.*: 1.*train-faulty-0-1-0"
+    )
+    with pytest.raises(ramet.RunError, match=report):
+        ramet.run("rl", config | {"watchdog": {"warn_after": 2, "fail_after": 5}})
+    assert "train-faulty-0-1-0, began" in capsys.readouterr().out and (tmp_path / "run/checkpoints/step_1").is_dir()
+
+
+@pytest.fixture
+def stuck(model_folder, tmp_path):
+    """A run whose first step never ends, where nothing can interrupt it."""
+    (tmp_path / "mine.py").write_text(
+        "import time\ndef forever(*_):\n    print('stuck', flush=True)\n    time.sleep(999)"
+    )
+    config = rl_config(model_folder, tmp_path)
+    config["trainer"]["loss"] = {"type": "custom", "import_path": f"{tmp_path}/mine.py:forever"}
+    return config
+
+
+def test_a_second_signal_stops_at_once_and_a_second_launcher_is_kept_out(stuck):
+    with Launch("rl", stuck) as launch:
+        launch.until(lambda: "stuck" in launch.output.read_text())
+        with pytest.raises(ramet.UserError, match="Another ramet is running"):
+            ramet.run("rl", stuck, resume=True)
+        assert launch.find("worker")
+        launch.process.send_signal(signal.SIGINT)
+        assert launch.until(lambda: "A second signal" in launch.output.read_text())
+        launch.process.send_signal(signal.SIGINT)
+        assert launch.process.wait(30) == 130 and status(launch.run) == "stopped"
+    launch.seconds_to_the_last_death()
+
+
+@pytest.mark.slow
+def test_a_launcher_that_is_stuck_itself_still_ends(stuck):
+    with Launch("rl", stuck | {"watchdog": {"fail_after": 20}}) as launch:
+        assert launch.process.wait(120) == 1 and status(launch.run) == "failed"
+    assert "The launcher has been training step 1" in launch.output.read_text()
+
+
+@pytest.mark.slow
+def test_two_default_runs_share_a_machine(model_folder, tmp_path):
+    deployment = {"num_train_devices": 2, "num_infer_devices": 1}
+    configs = (rl_config(model_folder, tmp_path, name=name, deployment=deployment, max_steps=20) for name in "ab")
+    with Launch("rl", next(configs)) as first, Launch("rl", next(configs)) as second:
+        assert first.process.wait(300) == second.process.wait(300) == 0
+    assert len(steps(first.run)) == len(steps(second.run)) == 20
