@@ -8,7 +8,7 @@ from ramet.env.environment import Environment
 from ramet.env.policy import Policy
 from ramet.env.tool_loop import tool_loop
 from ramet.errors import RunError, UserError
-from ramet.records import Reply, Result
+from ramet.rollouts import Reply, Result
 
 __all__ = ["Environment", "Policy", "Reply", "Result", "RunError", "UserError", "run", "tool_loop"]
 

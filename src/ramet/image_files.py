@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 if TYPE_CHECKING:
     import PIL.Image

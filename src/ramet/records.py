@@ -9,47 +9,12 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Message = dict[str, Any]
-Task = dict[str, Any]
+from ramet.rollouts import DEFAULT_SEAT, FinishReason, Message, Outcome, Reply, Result, Task, Transcript
+
 Metrics = dict[str, float]
 Ints = NDArray[np.int64]
-FinishReason = Literal["stop", "length", "context"]
-Outcome = Literal["ok", "timeout", "error", "cancelled", "stale"]
 Kind = Literal["train", "eval"]
 Scope = Literal["episode", "worker", "group"]
-
-DEFAULT_SEAT = "policy"
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What `policy.chat` returns."""
-
-    text: str
-    """The raw decode, reasoning included, without the end token."""
-    message: Message
-    """The parsed assistant message, in OpenAI's form, to append to the conversation."""
-    finish_reason: FinishReason
-    prompt_ids: list[int]
-    token_ids: list[int]
-    logprobs: list[float]
-    tool_errors: list[str] = field(default_factory=list)
-    """What was wrong with each tool call that could not be parsed."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a rollout returns when it has more to say than the reward."""
-
-    reward: float | Mapping[str, float]
-    """A number, or one for each seat."""
-    parts: Mapping[str, float] = field(default_factory=dict)
-    """What the reward is made of. Logged by name, as `metrics` are."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    info: Mapping[str, Any] = field(default_factory=dict)
-    """Saved with the episode."""
-    passed: bool | None = None
-    """For pass@k. Unset, it is whether the reward is at least 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,21 +96,6 @@ class Turn:
     seat: str = DEFAULT_SEAT
     model: str | None = None
     """The frozen model that answered, if it was not the policy."""
-
-
-@dataclass(frozen=True)
-class Transcript:
-    """A successful episode, as the user's functions see it."""
-
-    id: str
-    task: Task
-    reward: float
-    result: Result
-    """What the rollout returned."""
-    replies: list[Reply]
-    """One per call of the policy."""
-    messages: list[Message]
-    """The conversation of the last call, with its reply."""
 
 
 @dataclass

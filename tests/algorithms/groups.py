@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from ramet.records import Completion, Episode, Group, Reply, Request, Result, Turn
+from ramet.records import Completion, Episode, Group, Request, Turn
+from ramet.rollouts import Reply, Result
 
 
 def turn(prompt, tokens, train=True):

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.renderer import Renderer, build_renderer
-from ramet.records import Completion, Reply, Request, Turn
+from ramet.records import Completion, Request, Turn
+from ramet.rollouts import Reply
 from tests.chat import templates
 from tests.chat.templates import BAR, assistant, runs, source, tokenizer_for, user
 

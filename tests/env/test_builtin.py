@@ -15,7 +15,7 @@ from ramet.env.environment import load_environment
 from ramet.env.results import BadReward
 from ramet.errors import UserError
 from ramet.launch.loader import load_dict
-from ramet.records import Reply
+from ramet.rollouts import Reply
 from tests.runs import lines, rl_config
 
 FUNCTIONS = """

@@ -9,7 +9,8 @@ from ramet.monitor.episode_records import episode_record
 from ramet.monitor.intervals import critical_t
 from ramet.monitor.scores import Scoreboard, as_metrics
 from ramet.orchestrate.pairing import pair, task_scores
-from ramet.records import Episode, Group, Result
+from ramet.records import Episode, Group
+from ramet.rollouts import Result
 
 
 def records(tasks, edited=()):

@@ -5,7 +5,8 @@ from ramet.launch.loader import load_dict
 from ramet.orchestrate.mixture import Mixture
 from ramet.orchestrate.source import Source, started
 from ramet.orchestrate.source_config import TrainSources
-from ramet.records import Episode, Group, Result
+from ramet.records import Episode, Group
+from ramet.rollouts import Result
 from tests.runs import source
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ramet.records import DEFAULT_SEAT, TARGET, Episode, Group, Sample, Turn
+from ramet.records import TARGET, Episode, Group, Sample, Turn
+from ramet.rollouts import DEFAULT_SEAT
 
 
 class Algorithm(ABC):

@@ -9,7 +9,8 @@ from ramet.algorithms.base import Algorithm, trained_turns, turn_sample
 from ramet.algorithms.config import OPSDConfig
 from ramet.chat.renderer import Renderer
 from ramet.errors import UserError
-from ramet.records import Group, Message, Sample, Scorer, Turn
+from ramet.records import Group, Sample, Scorer, Turn
+from ramet.rollouts import Message
 
 MAX_TEACHER_PROMPT = 2**20
 

@@ -9,7 +9,7 @@ from typing import Any
 from ramet.chat.messages import Form
 from ramet.chat.template import Template
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 _SYSTEM: Message = {"role": "system", "content": "QzSystem"}
 _QUESTION: Message = {"role": "user", "content": "QzQuestion"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ramet.image_files import is_image_part
-from ramet.records import Message
+from ramet.rollouts import Message
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)

@@ -5,7 +5,7 @@ import re
 
 from ramet.chat.dialect import Dialect
 from ramet.chat.messages import reasoning_of, split_inline_reasoning, text_of
-from ramet.records import Message
+from ramet.rollouts import Message
 
 logger = logging.getLogger(__name__)
 

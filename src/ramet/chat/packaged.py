@@ -7,7 +7,7 @@ from typing import Any
 from ramet.chat.config import RendererConfig
 from ramet.chat.template import refuse_unknown
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 from ramet.user_code import import_object
 
 

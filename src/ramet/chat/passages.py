@@ -8,7 +8,7 @@ from ramet.chat.messages import text_of, with_text
 from ramet.chat.omissions import Omissions
 from ramet.chat.turns import Render, prompt_and_reply
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 Span = tuple[int, int]
 _BODY_MARK = re.compile(r"QzBody(\d+)(Start|End)")

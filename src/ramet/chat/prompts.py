@@ -11,7 +11,8 @@ from ramet.chat.encoding import Encoder
 from ramet.chat.messages import reasoning_of, text_of
 from ramet.chat.passages import Passage, body_spans
 from ramet.chat.replies import ReplyParser
-from ramet.records import Message, Turn
+from ramet.records import Turn
+from ramet.rollouts import Message
 
 Tools = list[Any] | None
 _CACHED_PROMPTS = 256

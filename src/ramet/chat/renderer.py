@@ -18,7 +18,8 @@ from ramet.chat.template import JinjaTemplate, Template
 from ramet.chat.template_files import read_template
 from ramet.errors import UserError
 from ramet.image_files import image_sources
-from ramet.records import Completion, Image, Message, Reply, Request, Turn
+from ramet.records import Completion, Image, Request, Turn
+from ramet.rollouts import Message, Reply
 
 __all__ = ["Marked", "Renderer", "build_renderer"]
 

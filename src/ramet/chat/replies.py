@@ -11,7 +11,7 @@ from ramet.chat.call_formats import FORMATS, Call, CallFormat, Untyped, typed
 from ramet.chat.dialect import SAMPLE_CALL, Dialect
 from ramet.chat.messages import reasoning_of
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 SAVED_PARSER = "tool_parser"
 """The key in the tokenizer's config file."""

@@ -10,7 +10,7 @@ import jinja2
 import jinja2.meta
 
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 _SET_BY_CALLER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ramet.chat.dialect import Dialect, shared_start
 from ramet.chat.messages import reasoning_of, split_inline_reasoning, text_of, with_reasoning, with_text
-from ramet.records import Message
+from ramet.rollouts import Message
 
 Render = Callable[[list[Message], bool], str]
 """Messages, and whether to add the generation prompt -> text."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from ramet.data.values import BadRow, brief, parsed
 from ramet.image_files import image_part, image_sources, is_data_url, is_image_part, is_web_url, plain_source
-from ramet.records import Message
+from ramet.rollouts import Message
 
 IMAGE_COLUMNS = "images", "image"
 LLAVA_MARK = "<image>"

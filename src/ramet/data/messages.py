@@ -6,7 +6,7 @@ from typing import Any
 from ramet.data.tools import canonical_calls
 from ramet.data.values import BadRow, brief, folded, parsed
 from ramet.image_files import PART_TYPES, image_part, is_image_part, source_of
-from ramet.records import Message
+from ramet.rollouts import Message
 
 _ROLES = {
     "system": ("system",),

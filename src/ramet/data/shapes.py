@@ -12,7 +12,7 @@ from ramet.data.table import Rows
 from ramet.data.tools import canonical_tools
 from ramet.data.values import BadRow, Row, blaming, brief, folded, parsed
 from ramet.errors import UserError
-from ramet.records import Message
+from ramet.rollouts import Message
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from ramet.env.wire import Chat, Ending
 from ramet.errors import UserError
-from ramet.records import Reply
+from ramet.rollouts import Reply
 
 Answerer = Callable[[Chat], Awaitable[Reply]]
 

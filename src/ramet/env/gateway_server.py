@@ -12,7 +12,7 @@ from ramet.env.openai_format import ChatRequest, completion, context_overflow, e
 from ramet.env.wire import Chat
 from ramet.errors import UserError
 from ramet.image_files import image_sources, is_web_url
-from ramet.records import Reply
+from ramet.rollouts import Reply
 from ramet.web.api_error import ApiError
 from ramet.web.serving import bearer_key, json_app, read_body, while_connected
 

@@ -12,7 +12,7 @@ from ramet.chat.messages import REASONING_KEYS
 from ramet.env.wire import Chat
 from ramet.image_files import image_part, is_data_url, is_image_part, is_web_url, source_of
 from ramet.json_values import as_json
-from ramet.records import Message, Reply
+from ramet.rollouts import Message, Reply
 from ramet.web.api_error import ApiError, parse_body
 
 Json = dict[str, Any]

@@ -8,7 +8,7 @@ from ramet.env.tool_schemas import tool_schema
 from ramet.env.wire import Chat, Rollout
 from ramet.image_files import image_sources, with_data_urls
 from ramet.json_values import as_json
-from ramet.records import DEFAULT_SEAT, Message, Reply
+from ramet.rollouts import DEFAULT_SEAT, Message, Reply
 
 
 class Policy:

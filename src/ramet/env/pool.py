@@ -13,7 +13,7 @@ from ramet.env.config import EnvConfig, TimeoutConfig
 from ramet.env.process import Bystander, Worker
 from ramet.env.wire import Ending, Fetch, Job, ListIds, Load
 from ramet.errors import UserError
-from ramet.records import Task
+from ramet.rollouts import Task
 
 logger = logging.getLogger(__name__)
 

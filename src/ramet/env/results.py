@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 from ramet.errors import UserError
 from ramet.json_values import as_json
-from ramet.records import Result
+from ramet.rollouts import Result
 
 
 class BadReward(UserError):

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ramet.errors import UserError
-from ramet.records import Task
+from ramet.rollouts import Task
 
 _END = object()
 

@@ -14,7 +14,7 @@ from ramet.env.policy import Policy
 from ramet.env.tool_schemas import BadArguments, FunctionTool
 from ramet.errors import UserError
 from ramet.json_values import as_json
-from ramet.records import Message
+from ramet.rollouts import Message
 
 
 async def tool_loop(

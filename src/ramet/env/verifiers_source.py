@@ -13,7 +13,7 @@ from typing import Any
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
 from ramet.errors import UserError
-from ramet.records import Result, Task
+from ramet.rollouts import Result, Task
 
 try:
     import verifiers.v1 as vf

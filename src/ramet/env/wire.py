@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-from ramet.records import Message, Outcome, Task, Transcript
+from ramet.rollouts import Message, Outcome, Task, Transcript
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ramet.env.tasks import TaskReader
 from ramet.env.wire import Channel, Chat, Ending, Fetch, Job, ListIds, Load, Loaded, Rollout, ScoreGroup, not_plain_data
 from ramet.errors import UserError
 from ramet.lifeline import go_on_under_a_guard
-from ramet.records import Reply
+from ramet.rollouts import Reply
 from ramet.user_code import user_traceback
 
 

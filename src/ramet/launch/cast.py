@@ -15,7 +15,6 @@ from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Source
 from ramet.orchestrate.speakers import Speaker, TokenSpeaker
 from ramet.records import Sampler, Scorer, TokenSource
-from ramet.sample.remote.teacher import RemoteTeacher
 
 if TYPE_CHECKING:
     from ramet.chat.config import RendererConfig
@@ -61,6 +60,8 @@ class Cast:
         if config.name not in self._teachers:
             teacher: Teacher
             if config.base_url:
+                from ramet.sample.remote.teacher import RemoteTeacher  # brings in httpx, which a dry run does without
+
                 remote = await self._stack.enter_async_context(aclosing(RemoteTeacher(config.name, config)))
                 teacher, alike = Teacher(remote, remote), await remote.shares_vocabulary(policy)
             else:

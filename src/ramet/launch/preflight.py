@@ -37,7 +37,8 @@ def _check_model(name: str, seq_len: int, offline: bool) -> list[str]:
 
 def check_layout(config: TrainingConfig) -> list[str]:
     """Returns the checks that it skipped."""
-    ranks, folder = config.deployment.ranks, files.folder_at_hand(config.model.name)
+    ranks, name = config.deployment.ranks, config.model.name
+    folder = files.folder_at_hand(name) if ranks > 1 else files.local_folder(name)  # the hub's client is slow to load
     plan_layout(ranks, config.training_model, files.read_config(folder) if folder else None)
     return ["that cp and ep divide the model's heads and experts"] if ranks > 1 and not folder else []
 

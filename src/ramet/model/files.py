@@ -1,6 +1,7 @@
 """Finding a model's files: in a folder, in one of our checkpoints, or on the hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ def local_folder(name: str) -> Path | None:
     if not folder.exists():
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise UserError(f"The model {name} does not exist: there is no such folder.")
+        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+            raise UserError(f"The model {name} is not a folder here, and is no hub id.")
         return None
     if not (description_folder(folder) / "config.json").is_file() or (folder / "run.json").exists():
         hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""

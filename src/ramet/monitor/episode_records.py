@@ -7,7 +7,8 @@ from typing import Any
 
 from ramet.errors import UserError
 from ramet.image_files import thumbnail
-from ramet.records import Episode, Group, Message, Result
+from ramet.records import Episode, Group
+from ramet.rollouts import Message, Result
 
 Record = dict[str, Any]
 TokenTexts = Callable[[list[int]], list[str]]

@@ -8,7 +8,8 @@ from ramet.env.wire import Chat
 from ramet.errors import UserError
 from ramet.orchestrate.source_config import SamplingConfig
 from ramet.orchestrate.speakers import Occasion, Speaker
-from ramet.records import Episode, Reply
+from ramet.records import Episode
+from ramet.rollouts import Reply
 
 Voice = tuple[Speaker, SamplingConfig]
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ramet.env.wire import Chat
 from ramet.errors import UserError
 from ramet.orchestrate.speakers import Occasion, PromptTooLong
-from ramet.records import Completion, FinishReason, Message, Reply, Request, Turn
+from ramet.records import Completion, Request, Turn
+from ramet.rollouts import FinishReason, Message, Reply
 from ramet.web.config import EndpointConfig, read_key
 
 if TYPE_CHECKING:

@@ -18,7 +18,8 @@ from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.health import SourceHealth
 from ramet.orchestrate.source import Draw, Source
 from ramet.orchestrate.speakers import Speaker
-from ramet.records import Episode, Group, Metrics, Reply, Result, Scope, Task, Watched
+from ramet.records import Episode, Group, Metrics, Scope, Watched
+from ramet.rollouts import Reply, Result, Task
 
 
 class _Playing(NamedTuple):

@@ -16,7 +16,8 @@ from ramet.errors import UserError
 from ramet.orchestrate import selection
 from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.source_config import SourceConfig
-from ramet.records import Ints, Kind, Task
+from ramet.records import Ints, Kind
+from ramet.rollouts import Task
 
 READ_AHEAD = 64
 WITNESSES = 64

@@ -10,7 +10,7 @@ from typing import Any
 from ramet.data.messages import as_text
 from ramet.env.builtin.extras import import_extra
 from ramet.env.results import BadReward
-from ramet.records import Reply
+from ramet.rollouts import Reply
 
 _SECONDS_PER_STEP = 5
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"

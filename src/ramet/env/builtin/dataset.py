@@ -14,7 +14,7 @@ from ramet.env.builtin.rewards import Exchange, Rubric
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
 from ramet.errors import UserError
-from ramet.records import Message, Result, Task
+from ramet.rollouts import Message, Result, Task
 
 _USUAL_COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer",)}
 _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)

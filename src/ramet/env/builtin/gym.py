@@ -10,7 +10,7 @@ from ramet.env.builtin.extras import import_extra
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
 from ramet.errors import UserError
-from ramet.records import Result, Task
+from ramet.rollouts import Result, Task
 
 _DISTINCT_SEEDS = 4289
 """Some generators seed NumPy, which takes 32 bits. It is prime, so that round numbers do not meet."""

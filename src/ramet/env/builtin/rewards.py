@@ -10,7 +10,7 @@ from ramet.env.builtin.answers import MathCheck, final_text
 from ramet.env.builtin.config import ANSWER_CHECKS, RewardConfig
 from ramet.env.results import BadReward, checked_result
 from ramet.errors import UserError
-from ramet.records import Message, Reply, Result, Task
+from ramet.rollouts import Message, Reply, Result, Task
 from ramet.user_code import import_object
 
 _TRL_BATCHES = {"prompts", "completions", "completion_ids"}

@@ -16,7 +16,8 @@ from ramet.env import openai_format
 from ramet.env.openai_format import ChatRequest, Json, Unsupported, context_overflow
 from ramet.errors import UserError
 from ramet.image_files import image_sources, is_web_url, with_data_urls
-from ramet.records import Completion, Message, Request
+from ramet.records import Completion, Request
+from ramet.rollouts import Message
 from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
 from ramet.web.api_error import ApiError
