@@ -36,9 +36,13 @@ class LossMaskConfig(Options):
     """Whose messages are trained."""
 
     system: bool = False
+    """Train on system messages."""
     user: bool = False
+    """Train on the user's messages."""
     assistant: bool = True
+    """Train on the assistant's messages."""
     tool: bool = False
+    """Train on tools' results."""
 
 
 class DataConfig(Options):
@@ -61,11 +65,13 @@ class DataConfig(Options):
     size: Annotated[PositiveInt, Marker.FIXED] = 1024
     """Rows of fake data, each of `seq_len` tokens."""
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
+    """Which column holds what."""
     batch_size: PositiveInt = 128
     """Examples per step."""
     seq_len: PositiveInt = 2048
     """A longer example is cut to this many tokens."""
     loss_mask: LossMaskConfig = Field(default_factory=LossMaskConfig)
+    """Whose messages are trained."""
 
     @property
     def parts(self) -> list[tuple[str | None, str | None]]:

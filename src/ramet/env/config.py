@@ -16,6 +16,7 @@ class SharedEnvConfig(Options):
     """The keys that a group of sources may set for all of them."""
 
     timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
+    """Deadlines of an episode."""
     retries: NonNegativeInt = 0
     """How often an episode that ends in an error is run again, with the same seeds."""
 

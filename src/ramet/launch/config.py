@@ -23,8 +23,11 @@ class ModelUseConfig(Options):
     """Of a command that loads a model."""
 
     model: ModelConfig
+    """The model to load."""
     renderer: Annotated[RendererConfig, Marker.FIXED] = Field(default_factory=RendererConfig)
+    """How messages become tokens, and tokens become replies."""
     inference: EngineConfig = Field(default_factory=EngineConfig)
+    """ramet's own sampler."""
 
     @property
     @abstractmethod
@@ -44,9 +47,11 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
     output_dir: Path = Path("outputs")
     """The folder that holds run directories."""
     run: RunConfig = Field(default_factory=RunConfig)
+    """The run's name."""
     seed: Annotated[NonNegativeInt, Marker.FIXED] = 0
     """Keys all randomness."""
     models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
+    """Frozen models, under the names by which seats ask for them."""
 
     def stored(self) -> dict[str, Any]:
         """As in `config.json`."""
@@ -64,12 +69,17 @@ class TrainingConfig(CommandConfig):
     epochs: PositiveInt | None = None
     """Passes over the data. Unset, it is 1 without `max_steps`, and has no limit with it."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
+    """The devices and nodes of the trainer and the engines."""
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    """The engines that sample."""
     weight_broadcast: WeightBroadcastConfig = Field(default_factory=WeightBroadcastConfig)
+    """How the engines get new weights."""
     slurm: SlurmConfig | None = None
     """Submit the run as a job."""
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    """When checkpoints are written, and which are kept."""
     export: ExportConfig = Field(default_factory=ExportConfig)
+    """The final model, in `model/`."""
 
     @property
     def epoch_limit(self) -> int | None:
@@ -115,7 +125,9 @@ class RLConfig(TrainingConfig):
     deterministic: bool = False
     """The same seed gives the same weights, bit for bit. Needs `orchestrator.max_off_policy_steps = 0`."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    """The loss, the optimizer, and how the model is trained."""
     orchestrator: OrchestratorConfig
+    """What is played, and how episodes become batches."""
 
     @property
     def context(self) -> int:
@@ -167,9 +179,13 @@ class ValidationConfig(Options):
 class SFTConfig(TrainingOptions, TrainingConfig):
     objective = "sft"
     model: SFTModelConfig
+    """The model to load, and how it is trained."""
     data: DataConfig
+    """The examples to train on."""
     val: ValidationConfig | None = None
+    """Measure the loss on held-out examples."""
     eval: OnlineEvalConfig | None = None
+    """Play environments with the model as it trains."""
 
     @property
     def context(self) -> int:

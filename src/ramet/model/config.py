@@ -15,6 +15,7 @@ class ModelConfig(Options):
 
 class LoraConfig(Options):
     rank: int = Field(16, ge=1)
+    """The inner size of the adapter's two matrices."""
     alpha: float = Field(32.0, gt=0)
     """The adapter's product is scaled by alpha / rank."""
     target_modules: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)

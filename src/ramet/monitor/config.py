@@ -83,6 +83,8 @@ class WatchdogConfig(Options):
 
 class ReportingConfig(Options):
     watchdog: WatchdogConfig = Field(default_factory=WatchdogConfig)
+    """When a run that stands still warns, and when it fails."""
     monitors: MonitorsConfig = Field(default_factory=MonitorsConfig)
+    """Where metrics go, besides the run directory's files."""
     heartbeat: HeartbeatConfig | None = None
     """Tell an uptime service that the run is alive."""

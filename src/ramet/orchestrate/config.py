@@ -14,6 +14,7 @@ class FrozenModelConfig(EndpointConfig):
     name: Location = Field(min_length=1)
     """A hub id, a folder or a checkpoint; or with `base_url`, its name there."""
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """How this model samples."""
 
 
 class ConcurrencyConfig(Options):
@@ -39,11 +40,15 @@ class OrchestratorConfig(Options):
     max_off_policy_steps: NonNegativeInt = 8
     """How many updates older than the trained weights a token's sampler may be. 0 is synchronous RL."""
     algo: AlgorithmConfig = Field(default_factory=GRPOConfig)
+    """How rewards, or a teacher, become a training signal."""
     concurrency: ConcurrencyConfig = Field(default_factory=ConcurrencyConfig)
+    """How many episodes run at a time."""
     tasks_per_minute: PositiveFloat | None = None
     """The most groups that start in a minute."""
     train: TrainSources
+    """The sources to train on."""
     eval: OnlineEvalConfig | None = None
+    """The sources to evaluate on during the run."""
 
     @property
     def algorithms(self) -> dict[str, AlgorithmConfig]:

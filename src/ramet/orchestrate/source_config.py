@@ -55,7 +55,9 @@ class SelectConfig(Options):
     """Applied in this order."""
 
     include: TaskSet | None = None
+    """Take only these tasks."""
     exclude: TaskSet | None = None
+    """Leave out these tasks."""
     shuffle: bool = False
     """Shuffle the tasks, and the chosen ones again at every epoch."""
     seed: NonNegativeInt | None = None
@@ -86,17 +88,21 @@ class CurriculumConfig(Options):
             "easy": PoolConfig(threshold=1.0, weight=0.2),
         },
     )
+    """Pools of tasks by difficulty, under names of your choice."""
 
 
 class SourceDefaults(Options):
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
+    """How the policy samples."""
     select: SelectConfig = Field(default_factory=SelectConfig)
+    """Which tasks are played, and in what order."""
 
 
 class SourceConfig(SourceDefaults):
     name: str = Field(pattern=r"^[\w-]+$")
     """Letters, digits, `_` and `-`. It names the source in flags, metrics and episodes."""
     env: EnvConfig
+    """The environment, and its workers."""
 
 
 class TrainDefaults(Options):
@@ -105,10 +111,12 @@ class TrainDefaults(Options):
     algo: AlgorithmConfig | None = None
     """Unset, it is `orchestrator.algo`."""
     curriculum: CurriculumConfig | None = None
+    """Take tasks more or less often by their last mean reward."""
 
 
 class TrainSourceConfig(TrainDefaults, SourceConfig):
     select: Annotated[SelectConfig, Marker.FIXED] = Field(default_factory=SelectConfig)
+    """Which tasks are played, and in what order."""
     ratio: PositiveFloat = 1.0
     """Its share of the groups, against the other sources' ratios."""
 
@@ -129,6 +137,7 @@ class SourceGroup(SourceDefaults):
 
     source_type: ClassVar[type[SourceConfig]]
     env: SharedEnvConfig = Field(default_factory=SharedEnvConfig)
+    """Defaults for each source's `env`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -161,6 +170,7 @@ class SourceGroup(SourceDefaults):
 class TrainSources(TrainDefaults, SourceGroup):
     source_type = TrainSourceConfig
     source: list[TrainSourceConfig] = Field(min_length=1)
+    """Each is an environment with its own settings."""
 
 
 class EvalSources(SourceGroup):
@@ -168,6 +178,7 @@ class EvalSources(SourceGroup):
     group_size: PositiveInt = 1
     """Episodes per task."""
     source: list[EvalSourceConfig] = Field(min_length=1)
+    """Each is an environment, and is scored apart from the others."""
 
 
 class OnlineEvalConfig(EvalSources):

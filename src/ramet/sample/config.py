@@ -68,6 +68,8 @@ class InferenceConfig(EngineConfig):
 
 
 class ServerConfig(Options):
+    """Where the server listens, and whom it answers."""
+
     host: str = Field("127.0.0.1", min_length=1)
     """Any but a loopback address needs a key."""
     port: int = Field(0, ge=0, le=65535)

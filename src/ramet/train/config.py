@@ -29,12 +29,14 @@ class _LossOptions(Options):
 
 class IPOConfig(_LossOptions):
     type: Literal["ipo"] = "ipo"
+    """The policy gradient, on tokens whose probability is near the sampler's. Not the preference loss."""
     eps: PositiveFloat = 0.3
     """A token is trained while the trainer's probability is within this of the sampler's."""
 
 
 class IcePopConfig(_LossOptions):
     type: Literal["icepop"] = "icepop"
+    """The policy gradient, on tokens whose importance ratio is within bounds."""
     ratio_low: RatioLow = 0.2
     """A token whose importance ratio is below this is not trained."""
     ratio_high: RatioHigh = 5.0
@@ -43,6 +45,7 @@ class IcePopConfig(_LossOptions):
 
 class PPOConfig(_LossOptions):
     type: Literal["ppo"] = "ppo"
+    """The clipped surrogate."""
     ratio_low: RatioLow = 0.8
     """A token's importance ratio is not pushed below this."""
     ratio_high: RatioHigh = 1.2
@@ -51,6 +54,7 @@ class PPOConfig(_LossOptions):
 
 class CISPOConfig(_LossOptions):
     type: Literal["cispo"] = "cispo"
+    """The log-probability, weighted by the advantage and a clipped importance ratio."""
     ratio_low: RatioLow = 0.0
     """The smallest importance weight."""
     ratio_high: RatioHigh = 5.0
@@ -59,6 +63,7 @@ class CISPOConfig(_LossOptions):
 
 class CustomLossConfig(_LossOptions):
     type: Literal["custom"] = "custom"
+    """Your own function."""
     import_path: ImportPath
     """A function of (log-probabilities, the sampler's log-probabilities, advantages) that gives a loss per token."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -94,6 +99,7 @@ class _OptimizerOptions(Options):
 
 class AdamWConfig(_OptimizerOptions):
     type: Annotated[Literal["adamw"], Marker.FIXED] = "adamw"
+    """Adam with decoupled weight decay."""
     betas1: Beta = 0.9
     """Decay of the gradient's moving average."""
     betas2: Beta = 0.999
@@ -102,6 +108,7 @@ class AdamWConfig(_OptimizerOptions):
 
 class MuonConfig(_OptimizerOptions):
     type: Annotated[Literal["muon"], Marker.FIXED] = "muon"
+    """Muon for matrices and experts, and AdamW for embeddings, the head and vectors."""
     mu: Beta = 0.95
     """The momentum of matrices."""
     betas1: Beta = 0.9
@@ -112,6 +119,7 @@ class MuonConfig(_OptimizerOptions):
 
 class SignSGDConfig(_OptimizerOptions):
     type: Annotated[Literal["sign_sgd"], Marker.FIXED] = "sign_sgd"
+    """Steps by the gradient's sign, and keeps no state."""
 
 
 OptimizerConfig = AdamWConfig | MuonConfig | SignSGDConfig
@@ -126,6 +134,7 @@ class _SchedulerOptions(Options):
 
 class ConstantSchedulerConfig(_SchedulerOptions):
     type: Literal["constant"] = "constant"
+    """The peak rate, after any warm-up."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises in a line, and reaches its peak at this step."""
 
@@ -136,6 +145,7 @@ class ConstantSchedulerConfig(_SchedulerOptions):
 
 class LinearSchedulerConfig(_SchedulerOptions):
     type: Literal["linear"] = "linear"
+    """A warm-up, the peak rate, then a decay in a line."""
     decay_steps: NonNegativeInt = 10
     """The learning rate falls in a line over this many steps at the run's end."""
 
@@ -146,6 +156,7 @@ class LinearSchedulerConfig(_SchedulerOptions):
 
 class CosineSchedulerConfig(_SchedulerOptions):
     type: Literal["cosine"] = "cosine"
+    """A warm-up, then half a cosine to the run's end."""
 
     @property
     def needs_total_steps(self) -> bool:
@@ -161,7 +172,9 @@ class TrainingOptions(Options):
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
     """Forest tokens per forward pass. It sets memory, never the result. `auto`: up to 1280 on a CPU, else 8192."""
     optim: OptimizerConfig = Field(default_factory=AdamWConfig, discriminator="type")
+    """The optimizer, and gradient clipping."""
     scheduler: SchedulerConfig = Field(default_factory=ConstantSchedulerConfig, discriminator="type")
+    """How the learning rate moves over the run."""
 
     @model_validator(mode="after")
     def _floor_is_below_peak(self) -> Self:
@@ -172,4 +185,6 @@ class TrainingOptions(Options):
 
 class TrainerConfig(TrainingOptions):
     loss: LossConfig = Field(default_factory=IPOConfig, discriminator="type")
+    """The loss on tokens that have an advantage."""
     model: TrainerModelConfig = Field(default_factory=TrainerModelConfig)
+    """How the model is trained: adapters, sharding, memory and kernels."""

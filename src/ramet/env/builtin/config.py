@@ -18,6 +18,7 @@ class RewardConfig(Options):
     function: ImportPath
     """`exact`, `math`, `file.py:function` or `module:function`."""
     weight: float = 1.0
+    """Multiplies its value in the sum."""
     name: str | None = Field(None, min_length=1)
     """The part that it is logged as. Unset, it is the function's name."""
     conversational: bool | None = None
@@ -54,7 +55,9 @@ class DatasetArgs(Options):
     split: str | None = None
     """Unset, it is `train`."""
     columns: DatasetColumns = Field(default_factory=DatasetColumns)
+    """Which column holds what."""
     system_prompt: str | None = None
+    """A system message, put before the prompt."""
     reward: Literal["exact", "math"] | list[RewardConfig] = "exact"
     """One check of the answer, or functions whose weighted values are summed."""
 
@@ -82,6 +85,7 @@ class ReasoningGymArgs(Options):
     options: dict[str, Any] = Field(default_factory=dict)
     """The generators' own settings. Each goes to the generators that have it."""
     system_prompt: str | None = "End your reply with the final answer alone, between <answer> and </answer>."
+    """A system message, put before the question."""
 
     @property
     def names(self) -> list[str]:

@@ -15,6 +15,7 @@ class DeploymentConfig(Options):
     num_infer_devices: NonNegativeInt = Field(0, validation_alias=AliasChoices("num_infer_devices", "num_infer_gpus"))
     """The engines' devices on each of their nodes. 0: the sampler shares the device of a one-rank trainer."""
     num_train_nodes: PositiveInt = 1
+    """The trainer's nodes. More than one node in all needs `[slurm]`."""
     num_infer_nodes: NonNegativeInt = 0
     """0: the engines are on the trainer's first node."""
     gpus_per_node: NonNegativeInt | Literal["auto"] = "auto"
@@ -43,11 +44,15 @@ class SlurmConfig(Options):
     job_name: OneLine | None = None
     """Unset, it is the run's name."""
     partition: OneLine | None = None
+    """Unset, it is the cluster's default."""
     account: OneLine | None = None
+    """The account that the job is charged to."""
     time: OneLine | None = None
     """The job's limit, such as "24:00:00". Two minutes before it, the run saves and stops."""
     nodelist: OneLine | None = None
+    """Nodes that the job must have, in Slurm's notation."""
     exclude: OneLine | None = None
+    """Nodes that the job must not have, in Slurm's notation."""
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], bool | int | OneLine] = Field(default_factory=dict)
     """Other options of sbatch, such as `qos = "high"`. `false` takes out one that ramet sets."""
     pre_run_command: str | None = None

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ramet.launch.loader.prime_rl_keys import advice_for
 from ramet.launch.loader.shapes import TYPE_KEY, Shape
 from ramet.launch.loader.tree import Key, Node, Origin, show
 
@@ -57,6 +58,20 @@ def explain(error: ValidationError, tree: Node, root: Shape) -> str:
     if len(lines) > _MAX_MISTAKES:
         lines[_MAX_MISTAKES:] = [f"... and {len(lines) - _MAX_MISTAKES} more."]
     return "\n".join(lines)
+
+
+def explain_prime_rl_keys(tree: Node, schema_name: str) -> str:
+    """A line for each key or value that only prime-rl takes. None is left off, so one edit can port a file."""
+    table = advice_for(schema_name)
+    found: dict[tuple[str, str], str] = {}  # by pattern, since a mistake in one source is often in all of them
+    for key, node in tree.walk():
+        if key and isinstance(key[-1], int):
+            continue
+        name = ".".join(part for part in key if isinstance(part, str)).replace("-", "_")
+        value = "{}" if isinstance(node.value, dict) else "[]" if isinstance(node.value, list) else node.value
+        if advice := table.get(f"{name}={value}") or table.get(name):
+            found.setdefault((name, advice), f"{node.origin} (from prime-rl): {advice}")
+    return "\n".join(found.values())
 
 
 def wrong_value(origin: Origin, shape: Shape, value: Any) -> str:

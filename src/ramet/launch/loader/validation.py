@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ramet.env.builtin.config import BUILTINS
 from ramet.env.config import EnvConfig
 from ramet.errors import UserError
-from ramet.launch.loader.messages import explain, wrong_type_name, wrong_value
+from ramet.launch.loader.messages import explain, explain_prime_rl_keys, wrong_type_name, wrong_value
 from ramet.launch.loader.shapes import TYPE_KEY, Shape, shape_of
 from ramet.launch.loader.sources import parse_literal
 from ramet.launch.loader.tree import FlagText, Node
@@ -21,6 +21,9 @@ T = TypeVar("T", bound=BaseModel)
 
 
 def validate(schema: type[T], tree: Node) -> T:
+    # First, since the nearest key or value to one of these is seldom the one to use.
+    if advice := explain_prime_rl_keys(tree, schema.__name__):
+        raise UserError(advice)
     shape = shape_of(schema)
     try:
         return schema.model_validate(_resolve(tree, shape))
