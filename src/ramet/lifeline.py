@@ -35,21 +35,24 @@ def go_on_under_a_guard(frozen_seconds: int) -> None:
     It kills the child on SIGTERM, when the parent dies, and when the child has been stopped for `frozen_seconds`.
     """
     adopt_orphans()
+    parent = os.getppid()
     if child := os.fork():
-        _guard(child, frozen_seconds)
+        _guard(parent, child, frozen_seconds)
     when_the_parent_dies(signal.SIGKILL)
 
 
-def _guard(child: int, frozen_seconds: int) -> NoReturn:
+def _guard(parent: int, child: int, frozen_seconds: int) -> NoReturn:
     def kill(number: int, _frame: object) -> None:
+        if number == signal.SIGCONT and os.getppid() == parent:
+            return
         if number == signal.SIGALRM:
             print(f"This process has been stopped for {frozen_seconds} s, and is killed.", file=sys.stderr)
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL)
 
-    for kind in (signal.SIGTERM, signal.SIGALRM):
+    for kind in (signal.SIGTERM, signal.SIGALRM, signal.SIGCONT):
         signal.signal(kind, kill)
-    when_the_parent_dies(signal.SIGTERM)
+    when_the_parent_dies(signal.SIGCONT)  # which reaches us even while we are stopped
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # or they would hide the child's death
     while True:
         pid, status = os.waitpid(-1, os.WUNTRACED | os.WCONTINUED)

@@ -243,6 +243,9 @@ class Watched:
         """A sentence each: who waits for whom, and under which deadline."""
         return []
 
+    def give_up(self, failure: Exception) -> None:
+        """End a wait that cancelling cannot."""
+
     def running(self) -> list[tuple[Group, Episode, float]]:
         """Episodes in flight, oldest first, each with when it started."""
         return []

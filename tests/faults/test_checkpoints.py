@@ -21,9 +21,10 @@ from ramet.launch import cli
 from ramet.model import export, tensor_store
 from ramet.monitor import checkpoints, json_lines
 from ramet.monitor.checkpoint_files import verified_state
+from ramet.sample.engine import Engine
 from ramet.train import checkpoint_writer
 from ramet.train.trainer import ForestTrainer
-from tests.runs import lines, same_weights, status, steps
+from tests.runs import lines, rl_config, same_weights, source, status, steps
 
 
 def sft_config(model, folder, name="run", **more):
@@ -107,6 +108,19 @@ def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config,
     doomed.add(3)
     with pytest.raises(ramet.RunError, match="step_3 could not be written"):
         ramet.run("sft", config, clean=True)
+
+
+def test_a_sampler_that_crashes_loses_no_step(model_folder, tmp_path, monkeypatch):
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda self: step(self) if self.version < 2 else 1 / 0)
+    with pytest.raises(ramet.RunError, match="ZeroDivisionError"):
+        ramet.run("rl", rl_config(model_folder, tmp_path, [source("letters", workers=0)]))
+    assert saved(tmp_path / "run") == ["step_2"]
+
+
+def test_of_several_resume_switches_the_last_counts():
+    arguments = ["--resume", "20", "@", "rl.toml", "--resume"]
+    assert cli._take_resume(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
 
 
 @pytest.mark.parametrize("room", [2**40, 0])

@@ -1,6 +1,7 @@
 """Processes that die or freeze. `python -m tests.faults.kills` is the long version."""
 
 import json
+import os
 import random
 import signal
 import threading
@@ -45,7 +46,7 @@ def test_a_frozen_worker_is_replaced_and_costs_no_episode(model_folder, tmp_path
         while not (tmp_path / "run/metrics.jsonl").exists() or not steps(tmp_path / "run"):
             time.sleep(0.01)
         (guard,) = [child for child in psutil.Process().children() if "ramet.env.worker" in child.cmdline()]
-        guard.children()[0].suspend()
+        os.killpg(guard.pid, signal.SIGSTOP)
 
     threading.Thread(target=freeze, daemon=True).start()
     run = ramet.run("rl", rl_config(model_folder, tmp_path, [source("paced", seconds=0.1)], max_steps=4))

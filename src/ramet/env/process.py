@@ -151,6 +151,8 @@ class Worker:
         try:
             # The socket alone does not tell: a process that the environment has forked holds it open.
             while not self._channel.closed.is_set() and (self._process is None or self._process.poll() is None):
+                if self._process:
+                    self._process.send_signal(signal.SIGCONT)  # a guard that is stopped too could not watch its worker
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._channel.closed.wait(), POLL_SECONDS)
             self.dead = True

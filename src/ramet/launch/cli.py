@@ -62,15 +62,16 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _take_resume(arguments: list[str]) -> Resume:
-    """Takes its value, if it has one, out of `arguments`."""
+    """Takes its value, if it has one, out of `arguments`. Of several, the last counts."""
+    resume: Resume = False
     for place, argument in enumerate(arguments):
         switch, _, value = argument.partition("=")
         if switch == "--resume":
             arguments[place] = switch
-            if argument == switch and not "".join(arguments[place + 1 :][:1] or "--").startswith(("--", "@")):
+            if argument == switch and arguments[place + 1 :] and not arguments[place + 1].startswith(("--", "@")):
                 value = arguments.pop(place + 1)
-            return int(value) if value.isdecimal() else value or True
-    return False
+            resume = int(value) if value.isdecimal() else value or True
+    return resume
 
 
 def _exit(code: int, message: str) -> NoReturn:

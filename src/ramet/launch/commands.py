@@ -122,6 +122,8 @@ def _prepared(
     try:
         if checkpoint and run_of(checkpoint) != folder:
             resuming.adopt(checkpoint, folder, name)
+            if about := earlier.get(folder / "run.json"):  # the checkpoint stays, so its origin must
+                about["origin"] = str(checkpoint)
         run = RunDirectory(folder, name, queued=queued)
         write_json(folder / "config.json", config.stored())
         moved = resuming.set_aside_later(checkpoint, run) if checkpoint else {}

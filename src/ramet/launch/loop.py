@@ -1,5 +1,6 @@
 """The one training loop. An objective says where a step's samples come from; the rest is the same for all."""
 
+import asyncio
 import logging
 import math
 import time
@@ -57,6 +58,7 @@ class TrainingLoop:
         self._monitor, self._stop = monitor, stop
         self._checkpoints = Checkpoints(monitor.run.path, config.ckpt, trainer.save)
         self._measured: dict[str, int] = {}
+        self._updating = False
         self.step = 0
         """The last one done."""
 
@@ -77,16 +79,13 @@ class TrainingLoop:
         except Stopped:
             await self._save()
             raise
-        except (RunError, UserError) as cause:  # these come only between updates, where the run can be saved
+        except (Exception, asyncio.CancelledError) as cause:  # a part that fails beside us cancels us
             try:
-                await self._save()
-            except RunError as failure:
+                consistent = not self._updating or isinstance(cause, RunError | UserError)
+                await (self._save() if consistent else self._checkpoints.finish())
+            except Exception as failure:
                 if str(failure) != str(cause):
-                    logger.warning("%s", failure)
-            raise
-        except Exception:
-            with suppress(RunError):
-                await self._checkpoints.finish()
+                    logger.warning("The run could not be saved. %s", failure)
             raise
         await self._save()
 
@@ -96,16 +95,19 @@ class TrainingLoop:
         last_update = time.monotonic()
         while self.step < (max_steps or math.inf) and await unless_stopped(self._objective.prepare(self.step + 1)):
             self._monitor.doing(f"training step {self.step + 1}")
+            self._updating = True
             metrics, groups = await self._objective.train(self.step + 1)
             self.step += 1
             metrics["time/step"], last_update = time.monotonic() - last_update, time.monotonic()
             self._monitor.record(self.step, metrics, groups)
+            self._updating = False
             self._monitor.advance(self.step)
             self._monitor.beat()
             await unless_stopped(self._measure())
             if self._checkpoints.due(self.step) and self.step != max_steps:
                 self._monitor.doing(f"saving step {self.step}")
                 await self._checkpoints.save_in_background(self.step, self._state)
+            await self._checkpoints.raise_if_given_up()
         await unless_stopped(self._measure(last=True))
 
     async def _measure(self, last: bool = False) -> None:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ramet.errors import RunError
-from ramet.launch.cluster.rank import Rank
+from ramet.launch.cluster.rank import Notice, Rank
 from ramet.launch.cluster.ranks import Ranks
 from ramet.launch.config import TrainingConfig
 from ramet.launch.local_model import load_renderer
@@ -30,8 +30,6 @@ from ramet.weights.send import Sender
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-POLL_SECONDS = 0.1
 
 
 class ShardedModel:
@@ -71,9 +69,7 @@ class ShardedModel:
         await self._call(_begin_save, folder, copied is not None)
         if copied:
             copied()
-        while None in (ranks := await asyncio.to_thread(self._ranks.call, _finish_save)):  # asked between steps
-            await asyncio.sleep(POLL_SECONDS)
-        return checksums_of([written for written in ranks if written is not None])
+        return checksums_of(await asyncio.to_thread(self._ranks.notices))
 
     async def export(self, folder: Path) -> None:
         tokenizer, stop_ids = self.renderer.tokenizer, self.renderer.stop_ids
@@ -128,11 +124,7 @@ def _score(rank: Rank, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
 
 def _begin_save(rank: Rank, folder: Path, in_background: bool) -> None:
     rank.held["writer"].begin(folder, in_background)
-
-
-def _finish_save(rank: Rank) -> Written | None:
-    written = rank.held["writer"].written
-    return written.result() if written.done() else None
+    rank.held["writer"].written.add_done_callback(lambda done: rank.notify(Notice(done.exception() or done.result())))
 
 
 def _export(rank: Rank, *arguments: Any) -> None:

@@ -57,7 +57,9 @@ class _Watchdog:
             logger.warning("%s", self._report(f"{still:.0f} s"))
         if limit and still >= limit and not self._failed_at:
             self._failed_at = time.monotonic()
-            self._stop.fail(RunError(self._report(f"watchdog.fail_after ({limit:g} s)")))
+            self._stop.fail(failure := RunError(self._report(f"watchdog.fail_after ({limit:g} s)")))
+            for part in self._monitor.present.parts:
+                part.give_up(failure)
         elif (
             limit and self._failed_at and min(still, time.monotonic() - self._failed_at) > min(limit, LAST_SAVE_SECONDS)
         ):

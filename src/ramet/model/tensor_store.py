@@ -41,7 +41,8 @@ def save(checkpoint: Path, tensors: dict[str, Tensor], group: ProcessGroup | Non
     with _plain_errors():
         dcp.save(
             tensors,
-            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False),
+            # Copying ahead would open a CUDA context on the first GPU, from a thread that has chosen none.
+            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False, per_thread_copy_ahead=0),
             process_group=group,
             no_dist=_unsharded(tensors),
         )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ramet.durable import checksum, write_json
+from ramet.durable import checksum, replace_text
 from ramet.errors import UserError
 from ramet.monitor.run_directory import FORMAT
 
@@ -43,7 +43,8 @@ def manifest(checkpoint: Path, known: Mapping[str, int]) -> State:
 
 
 def write_state(checkpoint: Path, state: State) -> None:
-    write_json(checkpoint / STATE, state | {"own_checksum": _checksum_of(state)})
+    # In ASCII, which holds even a lone surrogate as it is.
+    replace_text(checkpoint / STATE, json.dumps(state | {"own_checksum": _checksum_of(state)}, indent=2) + "\n")
 
 
 def read_state(checkpoint: Path) -> State:

@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ramet.durable import is_leftover, new_draft, put_in_place, remove_folder
@@ -35,7 +36,8 @@ class Checkpoints:
         return bool((steps and step % steps == 0) or (minutes and time.monotonic() - self._last_time >= 60 * minutes))
 
     async def save(self, step: int, state: Callable[[], State]) -> None:
-        await self.finish()
+        with suppress(_NotWritten):  # there may be room by now
+            await self.finish()
         await self._save(step, state, None)
 
     async def save_in_background(self, step: int, state: Callable[[], State]) -> None:
@@ -44,7 +46,9 @@ class Checkpoints:
         copied = asyncio.Event()
         self._writing = asyncio.create_task(self._save_or_warn(step, state, copied))
         await copied.wait()
-        if self._writing.done():
+
+    async def raise_if_given_up(self) -> None:
+        if self._writing and self._writing.done():
             await self.finish()
 
     async def finish(self) -> None:

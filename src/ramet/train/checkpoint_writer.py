@@ -21,7 +21,7 @@ def checksums_of(ranks: list[Written]) -> dict[str, int]:
     """Raises the first failure."""
     checksums = {}
     for written in ranks:
-        if isinstance(written, OSError):
+        if isinstance(written, Exception):
             raise written
         checksums.update(written)
     return checksums

@@ -15,6 +15,7 @@ import httpx
 from ramet.errors import RunError
 from ramet.launch.sharded_model import ShardedModel
 from ramet.model import peft_files
+from ramet.orchestrate.concurrently import together
 from ramet.sample.remote.member import Loader, Member
 from ramet.weights.link import Meeting
 
@@ -78,9 +79,12 @@ class CollectiveCourier:
 
             async def load(member: Member) -> None:
                 kwargs = meeting.as_strings() | {"member": str(members.index(member) + 1)}
-                await member.client.command(
-                    "/collective_rpc", {"method": "receive_weights", "kwargs": kwargs}, self._timeout
-                )
+                body = {"method": "receive_weights", "kwargs": kwargs}
+                await together([member.client.command("/collective_rpc", body, self._timeout), sent()])
+
+            async def sent() -> None:
+                """So that a rank's death does not wait for the engines to give up on it."""
+                await asyncio.shield(sending)
 
             sending = asyncio.create_task(self._trainer.broadcast(meeting))
             try:

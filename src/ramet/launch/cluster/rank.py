@@ -35,10 +35,17 @@ Answer = tuple[Any, Exception | str | None]
 
 
 @dataclass
+class Notice:
+    value: Any
+
+
+@dataclass
 class Rank:
     """The first argument of every function that runs on the ranks."""
 
     device: torch.device
+    notify: Callable[[Notice], None]
+    """Tells the launcher something, from any thread and also between calls."""
     held: dict[str, Any] = field(default_factory=dict)
     """What one call leaves for the next."""
 
@@ -58,12 +65,12 @@ def main(host: str, port: str, log_stem: str) -> NoReturn:
     threading.Thread(target=_listen, args=(launcher, calls), daemon=True).start()
     sending = threading.Lock()
 
-    def send(message: Answer | None) -> None:
+    def send(message: Answer | Notice | None) -> None:
         with sending:
             launcher.send(message)
 
     threading.Thread(target=_show_life, args=(send,), daemon=True).start()
-    rank = Rank(_join_the_others())
+    rank = Rank(_join_the_others(), send)
     while True:
         try:
             function, arguments = pickle.loads(calls.get())

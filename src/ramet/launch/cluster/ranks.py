@@ -20,7 +20,7 @@ from typing import Any, NoReturn, Self, TypeVar
 from ramet.errors import RunError, UserError
 from ramet.launch.cluster.nodes import Child, Node, close_together, same_imports
 from ramet.launch.cluster.plan import Placement
-from ramet.launch.cluster.rank import BEAT_SECONDS, GREETING, TOKEN_VARIABLE, Answer
+from ramet.launch.cluster.rank import BEAT_SECONDS, GREETING, TOKEN_VARIABLE, Answer, Notice
 from ramet.monitor.config import WatchdogConfig
 from ramet.records import Watched
 from ramet.web.addresses import free_port, listen
@@ -40,6 +40,7 @@ class Ranks(Watched):
         self._count, self._log_stem = sum(len(place.devices) for _, place in places), log_stem
         self._connections: dict[int, Connection] = {}
         self._answers: queue.SimpleQueue[tuple[int, Answer]] = queue.SimpleQueue()
+        self._notices: queue.SimpleQueue[Notice | RunError] = queue.SimpleQueue()
         self._failure: Exception | None = None
         self._calling, self._closing = threading.Lock(), False
         self._listener = threading.Thread(target=self._listen, name="ranks", daemon=True)
@@ -70,6 +71,19 @@ class Ranks(Watched):
                 if self._count > 1 or not isinstance(failure, UserError):  # alone, it is not left in a collective
                     self._failure = failure
                 raise
+
+    def notices(self) -> list[Any]:
+        """Blocks until every rank has sent one."""
+        values = []
+        while len(values) < self._count:
+            if isinstance(notice := self._notices.get(), RunError):
+                raise notice
+            values.append(notice.value)
+        return values
+
+    def give_up(self, failure: Exception) -> None:
+        if self._owing:
+            self._answers.put((0, (None, failure)))
 
     def waits(self) -> list[str]:
         owing = sorted(self._owing)
@@ -153,6 +167,7 @@ class Ranks(Watched):
             self._pass_on_answers()
         except RunError as death:
             self._answers.put((0, (None, death)))
+            self._notices.put(death)
             self._hang_up()
             if not (self._closing or self._failure):
                 self.on_death(death)
@@ -164,7 +179,9 @@ class Ranks(Watched):
             # A death is looked for before any error, since the other ranks' errors follow from it.
             heard = {number: self._receive(number) for number, link in self._connections.items() if link in ready}
             for number, answer in heard.items():
-                if answer:
+                if isinstance(answer, Notice):
+                    self._notices.put(answer)
+                elif answer:
                     self._answers.put((number, answer))
             # Time in which we were suspended ourselves does not count.
             passed, checked = min(time.monotonic() - checked, 2 * BEAT_SECONDS), time.monotonic()
@@ -172,7 +189,7 @@ class Ranks(Watched):
             if silence[quietest := max(silence, key=silence.__getitem__)] > self.silence_seconds:
                 raise self._frozen(quietest)
 
-    def _receive(self, number: int) -> Answer | None:
+    def _receive(self, number: int) -> Answer | Notice | None:
         """None is a sign of life."""
         try:
             return self._connections[number].recv()
