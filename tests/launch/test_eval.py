@@ -13,7 +13,7 @@ import pytest
 
 import ramet
 from ramet.launch import compare
-from ramet.orchestrate import endpoint
+from ramet.web import retries
 from tests.orchestrate.mock_endpoint import FAULTS, completion, http, mock_endpoint
 from tests.runs import lines, rl_config, source, status
 
@@ -48,7 +48,7 @@ def summary(run, name="said"):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(endpoint, "FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "FIRST_BACKOFF_SECONDS", 0.001)
     with mock_endpoint(echo) as server:
         yield server
 

@@ -7,10 +7,12 @@ from email.utils import formatdate
 import pytest
 
 from ramet.env.wire import Chat
-from ramet.errors import UserError
+from ramet.errors import RunError, UserError
 from ramet.orchestrate.endpoint import ConnectionFailed, EndpointError, EndpointSpeaker, RequestRefused
 from ramet.orchestrate.source_config import SamplingConfig
 from ramet.orchestrate.speakers import Occasion, PromptTooLong
+from ramet.records import Request
+from ramet.sample.remote.teacher import RemoteTeacher
 from ramet.web.config import EndpointConfig
 from tests.orchestrate.mock_endpoint import FAULTS, completion, http, mock_endpoint
 
@@ -89,6 +91,15 @@ async def test_retry_after_is_honoured_in_seconds_and_as_a_date(pauses):
     with in_turn(*(http(429, "", f"Retry-After: {value}\r\n") for value in headers), completion("")) as server:
         await ask(server)
     assert 7 <= pauses[0] <= 7.5 and 900 < pauses[1] <= 1001 and pauses[2] <= 2
+
+
+async def test_a_remote_teacher_waits_as_it_is_told_and_says_so(pauses, caplog):
+    with in_turn(http(429, "", "Retry-After: 7\r\n"), http(503, ""), http(503, "")) as server:
+        async with aclosing(RemoteTeacher("big", EndpointConfig(base_url=server.url, max_retries=2))) as teacher:
+            with pytest.raises(RunError, match=r"The teacher big at .* failed: it answered .* with 503"):
+                await teacher.sample(Request([1], max_tokens=1))
+    assert len(server.requests) == 3 and 7 <= pauses[0] <= 7.5 and pauses[1] <= 1
+    assert caplog.text.count("The teacher big") == 1
 
 
 async def test_a_refusal_is_not_retried_and_does_not_repeat_the_key():

@@ -2,11 +2,8 @@
 
 import asyncio
 import json
-import logging
-import random
 import re
-import time
-from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ramet.env.wire import Chat
@@ -15,14 +12,11 @@ from ramet.orchestrate.speakers import Occasion, PromptTooLong
 from ramet.records import Completion, Request, Turn
 from ramet.rollouts import FinishReason, Message, Reply
 from ramet.web.config import EndpointConfig, read_key
+from ramet.web.retries import Retriable, Retrier, is_retriable, seconds_to_wait
 
 if TYPE_CHECKING:
     import httpx
 
-logger = logging.getLogger(__name__)
-
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
-MAX_RETRY_AFTER_SECONDS = 3600.0
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (model|context) length|max_model_len|(prompt|input) is too long", re.I
 )
@@ -36,10 +30,8 @@ class RequestRefused(EndpointError):
     pass
 
 
-class PassingError(EndpointError):
-    """Worth another try."""
-
-    retry_after = 0.0
+class PassingError(EndpointError, Retriable):
+    pass
 
 
 class RateLimited(PassingError):
@@ -71,7 +63,7 @@ class EndpointSpeaker:
             raise UserError(f"The base_url of {name} is not a URL: {error}") from None
         self._url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
         self._place = f"{name} at {self._url.copy_with(query=None)}"
-        self._causes_shown: set[type] = set()
+        self._retrier = Retrier(config.max_retries)
 
     async def aclose(self) -> None:
         await self._connections.aclose()
@@ -87,7 +79,7 @@ class EndpointSpeaker:
         optional = {"max_completion_tokens": cap, "top_k": sampling.top_k, "stop": call.stop, "tools": call.tools}
         body = {"model": self.name, "messages": call.messages, **fields} | {k: v for k, v in optional.items() if v}
         try:
-            reply, usage = await self._ask_with_retries(json.dumps(body))
+            reply, usage = await self._retrier.run(partial(self._ask, json.dumps(body)))
         except PromptTooLong:
             if occasion.first:
                 raise
@@ -97,21 +89,6 @@ class EndpointSpeaker:
         )
         completion = Completion(finish_reason=reply.finish_reason)
         return Turn(call.messages, call.tools, request, completion, reply, False, *usage)
-
-    async def _ask_with_retries(self, body: str) -> tuple[Reply, tuple[int, int]]:
-        backoff = FIRST_BACKOFF_SECONDS
-        for _ in range(self._config.max_retries):
-            try:
-                return await self._ask(body)
-            except PassingError as error:
-                if type(error) not in self._causes_shown:
-                    self._causes_shown.add(type(error))
-                    logger.warning("%s\nThis request, and any more like it, will be tried again.", error)
-                # The jitter keeps the requests that failed together from coming back together.
-                pause = error.retry_after + backoff * random.uniform(0.5, 1)
-            await asyncio.sleep(pause)
-            backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
-        return await self._ask(body)
 
     async def _ask(self, body: str) -> tuple[Reply, tuple[int, int]]:
         response = await self._post(body)
@@ -137,9 +114,9 @@ class EndpointSpeaker:
     def _refusal(self, response: "httpx.Response") -> UserError:
         status = response.status_code
         message = f"{self._place} answered {status}: {self._connections.quote(response.text)}"
-        if status in (408, 429) or status >= 500:
+        if is_retriable(status):
             error = RateLimited(message) if status == 429 else ServerError(message)
-            error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
+            error.retry_after = seconds_to_wait(response.headers)
             return error
         if status in (400, 413, 422) and _CONTEXT_OVERFLOW.search(response.text):
             return PromptTooLong(message)
@@ -176,15 +153,3 @@ def _is_json_object(arguments: Any) -> bool:
         return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
     except ValueError:
         return False
-
-
-def _seconds_to_wait(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    try:
-        seconds = float(retry_after)
-    except ValueError:
-        try:
-            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0.0
-    return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0

@@ -13,13 +13,14 @@ from ramet.records import Completion, Image, Load, Request
 from ramet.sample.remote import token_format
 from ramet.sample.remote.token_format import Json, Needs
 from ramet.web.connections import Connections
+from ramet.web.retries import Retriable, is_retriable, seconds_to_wait
 
 T = TypeVar("T")
 
 _USAGE, _PREEMPTIONS = "vllm:kv_cache_usage_perc", "vllm:num_preemptions_total"
 
 
-class EngineFailed(Exception):
+class EngineFailed(Retriable):
     """Another try, or another engine, may do better. What an engine refuses is a `RunError`."""
 
 
@@ -118,8 +119,10 @@ class EngineClient:
             raise EngineFailed(f"the connection failed ({type(error).__name__})") from None
         if not response.is_success:
             said = f"answered {what} with {response.status_code}: {self._connections.quote(response.text)}"
-            if response.status_code >= 500 or response.status_code in (408, 429):
-                raise EngineFailed(f"it {said}")
+            if is_retriable(response.status_code):
+                failure = EngineFailed(f"it {said}")
+                failure.retry_after = seconds_to_wait(response.headers)
+                raise failure
             refusal = NotServed if response.status_code == 404 else RunError
             raise refusal(f"The engine at {self.url} {said}{_hint(response.status_code, what)}")
         try:

@@ -13,18 +13,20 @@ from ramet.records import Completion, Request, Sample
 from ramet.sample.remote.client import EngineClient, EngineFailed
 from ramet.sample.remote.token_format import Needs
 from ramet.web.config import EndpointConfig, read_key, server_root
+from ramet.web.retries import Retrier
 
 T = TypeVar("T")
 
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
 MAX_SCORING_REQUESTS = 64
 _PROBE = "Is 1,234.5 more than x_y?\n\tZürich 東京 🙂 "
 
 
 class RemoteTeacher:
     def __init__(self, name: str, config: EndpointConfig) -> None:
-        self.name, self._retries = name, config.max_retries
+        self.name = name
         self._client = EngineClient(server_root(config.base_url or ""), read_key(config.api_key_var), config.timeout)
+        self._failed = f"The teacher {name} at {self._client.url} failed: "
+        self._retrier = Retrier(config.max_retries, self._failed)
         self._scoring = asyncio.Semaphore(MAX_SCORING_REQUESTS)
 
     async def aclose(self) -> None:
@@ -54,12 +56,7 @@ class RemoteTeacher:
         return np.array(logprobs, np.float32)[sample.targets["index"] - 1]
 
     async def _retried(self, call: Callable[[], Awaitable[T]]) -> T:
-        for retry in range(self._retries):
-            try:
-                return await call()
-            except EngineFailed:
-                await asyncio.sleep(min(FIRST_BACKOFF_SECONDS * 2**retry, MAX_BACKOFF_SECONDS))
         try:
-            return await call()
+            return await self._retrier.run(call)
         except EngineFailed as failure:
-            raise RunError(f"The teacher {self.name} at {self._client.url} failed: {failure}.") from None
+            raise RunError(f"{self._failed}{failure}.") from None
