@@ -18,7 +18,7 @@ from ramet.errors import UserError
 from ramet.image_files import image_sources, is_web_url, with_data_urls
 from ramet.records import Completion, Request
 from ramet.rollouts import Message
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
+from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, CacheSalt, SamplingFields, Service
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
 from ramet.web.api_error import ApiError
 from ramet.web.serving import read_body, while_connected
@@ -29,7 +29,7 @@ class _Asked(SamplingFields, ChatRequest):
         param: rule for param, rule in ChatRequest.unsupported.items() if param != "top_logprobs"
     }
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    cache_salt: str | None = Field(None, max_length=1024)
+    cache_salt: CacheSalt = None
 
 
 async def chat_completions(service: Service, http: HttpRequest) -> Response:

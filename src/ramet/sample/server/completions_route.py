@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, StrictInt
 
 from ramet.env.openai_format import Json, StreamOptions, Unsupported, header, refuse_unsupported, usage
 from ramet.records import Completion, Request
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
+from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, CacheSalt, SamplingFields, Service
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
 from ramet.web.api_error import ApiError, parse_body
 from ramet.web.serving import read_body, while_connected
@@ -32,7 +32,7 @@ class _Asked(SamplingFields):
     echo: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    cache_salt: str | None = Field(None, max_length=1024)
+    cache_salt: CacheSalt = None
 
 
 async def completions(service: Service, http: HttpRequest) -> Response:

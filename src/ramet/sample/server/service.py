@@ -17,6 +17,7 @@ from ramet.weights.receive import Receiver
 MIN_TEMPERATURE = 1e-4
 """Below this, sampling is greedy: dividing by less could overflow the logits."""
 MAX_TOP_LOGPROBS = 20
+CacheSalt = Annotated[str | None, Field(max_length=1024)]
 _StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 _UNCHANGED = "tokens are drawn from the model's own distribution"

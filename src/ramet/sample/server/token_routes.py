@@ -17,7 +17,7 @@ from ramet.errors import UserError
 from ramet.records import Image
 from ramet.sample.scheduler import Job
 from ramet.sample.server.admin_routes import version_label
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, SamplingFields, Service
+from ramet.sample.server.service import MAX_TOP_LOGPROBS, PENALTIES, CacheSalt, SamplingFields, Service
 from ramet.web.api_error import ApiError, parse_body
 from ramet.web.serving import read_body, while_connected
 
@@ -43,7 +43,7 @@ class _Generate(BaseModel):
     token_ids: list[StrictInt]
     sampling_params: _SamplingParams = Field(default_factory=_SamplingParams)
     model: str | None = None
-    cache_salt: str | None = Field(None, max_length=1024)
+    cache_salt: CacheSalt = None
     return_routed_experts: bool = False
     """Ours. vLLM is told so when it starts."""
     return_sampling_mask: bool = True
