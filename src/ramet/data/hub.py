@@ -14,9 +14,8 @@ from ramet.errors import UserError
 
 
 class DatasetRows(Rows):
-    def __init__(self, name: str, dataset: datasets.Dataset) -> None:
-        self.name, self.columns = name, list(dataset.column_names)
-        self.folder = folder if (folder := Path(name.rpartition("[")[0] or name)).is_dir() else None
+    def __init__(self, name: str, folder: Path | None, dataset: datasets.Dataset) -> None:
+        self.name, self.folder, self.columns = name, folder, list(dataset.column_names)
         self._dataset = dataset.with_format("arrow")
 
     def __len__(self) -> int:
@@ -56,7 +55,8 @@ def load_rows(name: str, revision: str | None, subset: str | None, split: str | 
             f"The data {name} is not a file or folder here, and could not be loaded from the Hugging Face hub: "
             f"{_reason(error)}\nCheck the name. For a private or gated dataset, log in with `hf auth login`."
         ) from None
-    return DatasetRows(f"{name}[{subset}/{split}]" if subset else f"{name}[{split}]", dataset)
+    folder = Path(name) if Path(name).is_dir() else None
+    return DatasetRows(f"{name}[{subset}/{split}]" if subset else f"{name}[{split}]", folder, dataset)
 
 
 def saved_rows(folder: Path, split: str | None) -> Rows:
@@ -69,7 +69,7 @@ def saved_rows(folder: Path, split: str | None) -> Rows:
     split = split or "train"
     if split not in splits:
         raise UserError(f"{folder} has no split {split!r}. It has: {', '.join(map(str, splits))}.")
-    return DatasetRows(f"{folder}[{split}]", splits[split])
+    return DatasetRows(f"{folder}[{split}]", folder, splits[split])
 
 
 def _reason(error: Exception) -> str:
