@@ -1,6 +1,7 @@
 """Messages, from the forms that datasets use to one, so that equivalent rows give the same tokens."""
 
 import json
+import re
 from typing import Any
 
 from ramet.data.tools import canonical_calls
@@ -20,6 +21,12 @@ _KEYS = {"from": "role", "value": "content", "function_call": "tool_calls"} | {
     key: key for key in ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
+
+
+def holds_messages(cell: Any, untyped: bool) -> bool:
+    """And not a text. In an `untyped` table, such as CSV, a list is spelled out in a string."""
+    return isinstance(cell, list) or (untyped and _SPELLED_MESSAGES.match(cell) is not None)
 
 
 def canonical_messages(value: Any, column: str) -> list[Message]:
@@ -32,6 +39,14 @@ def canonical_messages(value: Any, column: str) -> list[Message]:
             messages.append(_message(parsed(item, "a message")))
         except BadRow as error:
             raise BadRow(f"in message {number} of {column!r}, {error}") from None
+    return messages
+
+
+def with_system_prompt(messages: list[Message], text: str, what: str) -> list[Message]:
+    if messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": text}, *messages]
+    if messages[0]["content"] != text:
+        raise BadRow(f"{what} and the first message are two different system prompts. Keep one.")
     return messages
 
 

@@ -1,13 +1,12 @@
 """Tells which shape a row has, and turns it into an example."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from ramet.data.config import ColumnsConfig
 from ramet.data.images import IMAGE_COLUMNS, place_images
-from ramet.data.messages import as_text, canonical_messages
+from ramet.data.messages import as_text, canonical_messages, holds_messages, with_system_prompt
 from ramet.data.table import Rows
 from ramet.data.tools import canonical_tools
 from ramet.data.values import BadRow, Row, blaming, brief, folded, parsed
@@ -40,7 +39,6 @@ _USUAL_COLUMNS = {name: (name,) for shape in _SHAPES for name in shape} | {
     "tools": ("tools", "tool_defs"),
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
-_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
 def expected_columns(config: ColumnsConfig) -> list[str]:
@@ -158,19 +156,15 @@ class ExampleReader:
         value = fields[name]
         if isinstance(value, dict) and "role" in value:
             value = [value]
-        if isinstance(value, list) or (self.rows.untyped and _SPELLED_MESSAGES.match(value)):
+        if holds_messages(value, self.rows.untyped):
             return canonical_messages(value, self._columns[name][0])
         return [{"role": role, "content": as_text(value, self._label(name))}]
 
     def _with_system(self, messages: list[Message], system: Any) -> list[Message]:
         if system in (None, ""):
             return messages
-        text = as_text(system, self._label("system"))
-        if messages[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": text}, *messages]
-        if messages[0]["content"] != text:
-            raise BadRow(f"{self._label('system')} and the first message are two different system prompts. Keep one.")
-        return messages
+        label = self._label("system")
+        return with_system_prompt(messages, as_text(system, label), label)
 
     def _template_args(self, fields: dict[str, Any], row: Row) -> dict[str, Any]:
         together = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")

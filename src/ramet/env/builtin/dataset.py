@@ -1,11 +1,10 @@
 """`env.id = "dataset"`: one model call per row of a table."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, cast
 
 from ramet.data.images import IMAGE_COLUMNS, place_images
-from ramet.data.messages import as_text, canonical_messages
+from ramet.data.messages import as_text, canonical_messages, holds_messages, with_system_prompt
 from ramet.data.rows import Rows, open_rows
 from ramet.data.values import BadRow, blaming, brief, folded
 from ramet.env.builtin.answers import answer_text
@@ -17,7 +16,6 @@ from ramet.errors import UserError
 from ramet.rollouts import Message, Result, Task
 
 _USUAL_COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer",)}
-_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
 def build(args: DatasetArgs) -> Environment:
@@ -59,7 +57,7 @@ class _Table:
 
     def prompt(self, row: Task) -> str | list[Message]:
         column, value = self._cell(row, "prompt")
-        if not (isinstance(value, list) or (self.rows.untyped and _SPELLED_MESSAGES.match(value))):
+        if not holds_messages(value, self.rows.untyped):
             return as_text(value, f"the column {column!r}")
         messages = canonical_messages(value, column)
         if messages[-1]["role"] == "assistant":
@@ -71,11 +69,7 @@ class _Table:
         messages = place_images(messages, row.get(self._images) or None, self.rows.folder)
         if not self._system_prompt:
             return messages
-        if messages[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": self._system_prompt}, *messages]
-        if messages[0]["content"] != self._system_prompt:
-            raise BadRow("`system_prompt` and the first message are two different system prompts. Keep one.")
-        return messages
+        return with_system_prompt(messages, self._system_prompt, "`system_prompt`")
 
     def answer(self, row: Task) -> str:
         """Empty where no reward compares with it."""
