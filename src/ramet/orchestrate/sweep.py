@@ -6,7 +6,7 @@ import time
 
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.scores import Scoreboard, Summary
-from ramet.orchestrate.concurrently import together
+from ramet.orchestrate.concurrently import task_group, together
 from ramet.orchestrate.ledger import Ledger
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Draw, Source
@@ -66,14 +66,11 @@ class Sweep:
             self._advance(len(group.episodes))
             window.release()
 
-        try:
-            async with asyncio.TaskGroup() as playing:
-                while draw := await source.draw(epochs=1):
-                    if siblings := self._ledger.owed(source, draw):
-                        await window.acquire()
-                        playing.create_task(play(draw, siblings))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as playing:
+            while draw := await source.draw(epochs=1):
+                if siblings := self._ledger.owed(source, draw):
+                    await window.acquire()
+                    playing.create_task(play(draw, siblings))
 
     def _advance(self, episodes: int) -> None:
         self._finished += episodes
