@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ramet.rollouts import DEFAULT_SEAT, FinishReason, Message, Outcome, Reply, Result, Task, Transcript
 
@@ -197,6 +197,15 @@ TARGET = np.dtype(
         ("ref_kl_weight", np.float32),
     ]
 )
+
+
+def targets_at(indices: ArrayLike, **fields: ArrayLike) -> NDArray[np.void]:
+    """`TARGET` records. A field is given once for all of them, or for each. The others are 0."""
+    targets = np.zeros(np.size(indices), TARGET)
+    targets["index"] = indices
+    for name, value in fields.items():
+        targets[name] = value
+    return targets
 
 
 @dataclass

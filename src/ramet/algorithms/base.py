@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ramet.records import TARGET, Episode, Group, Sample, Turn
+from ramet.records import Completion, Episode, Group, Request, Sample, Turn, targets_at
 from ramet.rollouts import DEFAULT_SEAT
 
 
@@ -50,14 +50,14 @@ def trained_turns(owners: Iterable[Episode | Play]) -> list[Turn]:
 
 def turn_sample(turn: Turn, **fields: ArrayLike) -> Sample:
     """A turn's tokens under the prefix that they were sampled with. The forest merges the turns of an episode."""
-    prompt, completion = turn.request.prompt_ids, turn.completion
-    targets = np.zeros(len(completion.token_ids), TARGET)
-    targets["index"] = len(prompt) + np.arange(len(targets))
-    targets["temperature"], targets["logprob"] = turn.request.temperature, completion.logprobs
-    for name, value in fields.items():
-        targets[name] = value
-    tokens = np.array(prompt + completion.token_ids, np.int64)
-    return Sample(tokens, targets, completion.kept, completion.routes, turn.request.images)
+    return completion_sample(turn.request, turn.completion, **fields)
+
+
+def completion_sample(request: Request, completion: Completion, **fields: ArrayLike) -> Sample:
+    sampled: dict[str, ArrayLike] = {"temperature": request.temperature, "logprob": completion.logprobs}
+    targets = targets_at(len(request.prompt_ids) + np.arange(len(completion.token_ids)), **sampled | fields)
+    tokens = np.array(request.prompt_ids + completion.token_ids, np.int64)
+    return Sample(tokens, targets, completion.kept, completion.routes, request.images)
 
 
 def credit(played: Sequence[Play], advantages: Sequence[float]) -> list[Sample]:

@@ -7,7 +7,7 @@ import numpy as np
 from ramet.algorithms.config import EchoConfig
 from ramet.algorithms.grpo import GRPO
 from ramet.chat.renderer import Renderer
-from ramet.records import TARGET, Episode, Group, Sample
+from ramet.records import Episode, Group, Sample, targets_at
 
 
 class Echo(GRPO):
@@ -27,10 +27,8 @@ class Echo(GRPO):
             prompt = turn.request.prompt_ids
             if turn.seat in replied and tuple(prompt) not in seen:
                 for role, options in self._roles.items():
-                    indices = self._renderer.latest_bodies(turn, role)
-                    targets = np.zeros(len(indices), TARGET)
-                    targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, options.alpha
-                    if indices:
+                    if indices := self._renderer.latest_bodies(turn, role):
+                        targets = targets_at(indices, temperature=1, ce_weight=options.alpha)
                         yield Sample(
                             np.array(prompt, np.int64), targets, None, turn.completion.routes, turn.request.images
                         )

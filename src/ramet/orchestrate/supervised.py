@@ -17,7 +17,7 @@ from ramet.data.examples import Example, Examples
 from ramet.errors import UserError
 from ramet.image_files import with_data_urls
 from ramet.monitor.monitor import Monitor
-from ramet.records import TARGET, Group, Metrics, Sample, Scorer, Trainer
+from ramet.records import Group, Metrics, Sample, Scorer, Trainer, targets_at
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +70,7 @@ class Feed:
     def _cut(self, sequence: Marked) -> Sample:
         seq_len = self.config.seq_len
         indices = 1 + np.flatnonzero(sequence.trained[1:seq_len])  # nothing predicts the first token
-        targets = np.zeros(len(indices), TARGET)
-        targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, 1
+        targets = targets_at(indices, temperature=1, ce_weight=1)
         return Sample(np.array(sequence.token_ids[:seq_len], np.int64), targets, images=sequence.images)
 
 

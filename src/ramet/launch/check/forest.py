@@ -13,7 +13,7 @@ from ramet.launch.check.report import Finding, judged
 from ramet.launch.check.tolerances import TOLERANCES, norm, worst_gradient
 from ramet.launch.config import TrainingConfig
 from ramet.model.language_model import LanguageModel
-from ramet.records import TARGET, Ints, Sample
+from ramet.records import Ints, Sample, targets_at
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
 
@@ -59,9 +59,7 @@ def _probe(tokens: Ints) -> Sample:
     """Under cross-entropy, which gives a gradient whatever the rewards were, and has no trust region to cross."""
     tokens = tokens[:SEQUENCE_TOKENS]
     indices = np.arange(1, len(tokens))[-TARGETS:]
-    targets = np.zeros(len(indices), TARGET)
-    targets["index"], targets["temperature"], targets["ce_weight"] = indices, 1, 1
-    return Sample(tokens, targets)
+    return Sample(tokens, targets_at(indices, temperature=1, ce_weight=1))
 
 
 def _one_at_a_time(model: LanguageModel, samples: list[Sample]) -> tuple[list[Sample], NDArray[np.float32]]:

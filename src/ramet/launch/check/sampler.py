@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ramet.algorithms.base import completion_sample
 from ramet.launch.check.nudge import nudge
 from ramet.launch.check.report import Finding, judged, skipped
 from ramet.launch.check.tolerances import TOLERANCES
 from ramet.launch.local_model import LocalModel
 from ramet.model.language_model import LanguageModel
 from ramet.orchestrate.concurrently import together
-from ramet.records import TARGET, Request, Sample
+from ramet.records import Request, Sample
 
 NAME = "sampler against trainer"
 REPLY_TOKENS = 16
@@ -52,11 +53,7 @@ async def check_sampler(served: LocalModel, model: LanguageModel, requests: Sequ
 async def _sample(served: LocalModel, requests: Sequence[Request]) -> list[Sample]:
     async def sample(request: Request) -> Sample:
         completion = await served.sampler.sample(replace(request, max_tokens=min(request.max_tokens, REPLY_TOKENS)))
-        targets = np.zeros(len(completion.token_ids), TARGET)
-        targets["index"] = len(request.prompt_ids) + np.arange(len(targets))
-        targets["temperature"], targets["logprob"] = request.temperature, completion.logprobs
-        tokens = np.array(request.prompt_ids + completion.token_ids)
-        return Sample(tokens, targets, completion.kept, completion.routes, request.images)
+        return completion_sample(request, completion)
 
     return await together(map(sample, requests))
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from ramet.chat.renderer import Renderer
 from ramet.env.openai_format import LISTED, Unsupported, context_overflow
-from ramet.records import TARGET, Image, Request, Sample, Scorer
+from ramet.records import Image, Request, Sample, Scorer, targets_at
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.web.api_error import ApiError
 from ramet.weights.receive import Receiver
@@ -94,8 +94,7 @@ class Service:
 
     async def prompt_logprobs(self, prompt_ids: list[int], images: tuple[Image, ...] = ()) -> list[float]:
         """Of every token after the first, at temperature 1."""
-        targets = np.zeros(len(prompt_ids) - 1, TARGET)
-        targets["index"], targets["temperature"] = np.arange(1, len(prompt_ids)), 1
+        targets = targets_at(np.arange(1, len(prompt_ids)), temperature=1)
         sample = Sample(np.array(prompt_ids), targets, images=images)
         return (await self.scorer.score([sample]))[0].tolist() if len(targets) else []
 
