@@ -46,5 +46,8 @@ def status(run):
 
 
 def same_weights(first, second):
-    first, second = (load_file(run / "model" / "model.safetensors") for run in (first, second))
-    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)
+    def weights(run):
+        return {name: tensor for file in run.glob("model/*.safetensors") for name, tensor in load_file(file).items()}
+
+    first, second = weights(first), weights(second)
+    return len(first) > 0 and first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-from contextlib import suppress
 from typing import Any, Protocol
 
 from ramet.errors import RunError, UserError

@@ -21,7 +21,7 @@ from ramet.model.layout import plan_layout
 from ramet.model.load_sharded import load_sharded
 from ramet.model.mesh import mesh_for
 from ramet.records import Sample, StepResult
-from ramet.train.checkpoint_writer import CheckpointWriter, Written, checksums_of
+from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
 from ramet.weights.link import Meeting

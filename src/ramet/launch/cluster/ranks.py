@@ -74,7 +74,7 @@ class Ranks(Watched):
 
     def notices(self) -> list[Any]:
         """Blocks until every rank has sent one."""
-        values = []
+        values: list[Any] = []
         while len(values) < self._count:
             if isinstance(notice := self._notices.get(), RunError):
                 raise notice
