@@ -9,14 +9,19 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ramet.model.products import onednn_linear
+
 
 def matrix_rate(size: int = 2048, repeats: int = 20) -> float:
-    """FLOP/s of the fastest of a few large fp32 products, on all the threads that torch takes."""
+    """FLOP/s of the fastest of a few large fp32 products by either library, on all the threads that torch takes."""
     left, right, out = (torch.randn(size, size) for _ in range(3))
+    products = [lambda: torch.mm(left, right, out=out)]
+    if torch.backends.mkldnn.is_available():
+        products.append(lambda: onednn_linear(left, right))
     fastest = float("inf")
-    for _ in range(repeats):
+    for product in products * repeats:
         start = time.perf_counter()
-        torch.mm(left, right, out=out)
+        product()
         fastest = min(fastest, time.perf_counter() - start)
     return 2 * size**3 / fastest
 

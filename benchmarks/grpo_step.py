@@ -1,6 +1,6 @@
 """Times a whole GRPO step of ramet beside TRL's GRPOTrainer, on this machine's CPU.
 
-    python benchmarks/grpo_step.py [--data FOLDER] [--workloads context reasoning] [--steps 3]
+    python benchmarks/grpo_step.py [--data FOLDER] [--workloads context reasoning] [--steps 5]
 
 Both sides fine-tune the whole model in fp32 on the same GSM8K prompts in the same order, and sample each batch from
 the newest weights. Each run is a child process of its own, one after the other; its first step is a warm-up.

@@ -1,6 +1,6 @@
 """Times a whole SFT step of ramet beside TRL's SFTTrainer, on this machine's CPU.
 
-    python benchmarks/sft_step.py [--data FOLDER] [--workloads plain system] [--steps 3]
+    python benchmarks/sft_step.py [--data FOLDER] [--workloads plain system] [--steps 5]
 
 Both sides fine-tune the whole model in fp32 on the same GSM8K rows at each step, with the loss on the answer and its
 end token. Each run is a child process of its own, one after the other; its first step is a warm-up.

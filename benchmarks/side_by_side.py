@@ -35,7 +35,7 @@ def parse_arguments(
         "--data", type=Path, help="a folder with GSM8K's train.jsonl (default: openai/gsm8k on the hub)"
     )
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one warm-up (default: 3)")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one warm-up (default: 5)")
     parser.add_argument(
         "--trl-micro-batches",
         nargs="+",

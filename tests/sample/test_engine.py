@@ -11,40 +11,11 @@ from ramet.model import files, kernels
 from ramet.model.device import Device
 from ramet.records import TARGET, Request, Sample
 from ramet.sample import cached_attention, truncation
-from ramet.sample.config import EngineConfig
 from ramet.sample.embedded import EmbeddedSampler
-from ramet.sample.engine import Engine
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
 from tests import tiny
-
-
-def engine_for(model, cache_tokens=4096):
-    engine = Engine(model, EngineConfig(kv_cache_tokens=cache_tokens), 64, tiny.tokenizer().decode)
-    engine.publish(0)
-    return engine
-
-
-def complete(engine, requests):
-    jobs = [engine.add(request) for request in requests]
-    while engine.busy:
-        engine.step()
-    return [job.completion for job in jobs]
-
-
-def groups(temperature=1.0, count=3, siblings=4, max_tokens=12):
-    """Groups with one system prompt."""
-    return [
-        Request([*range(10, 30), *[40 + group] * (3 + group)], max_tokens, temperature, seed=100 * group + sibling)
-        for group in range(count)
-        for sibling in range(siblings)
-    ]
-
-
-def assert_stock_logprobs(reference, requests, completions):
-    for request, completion in zip(requests, completions, strict=True):
-        expected = tiny.stock_logprobs(reference, request.prompt_ids + completion.token_ids, request.temperature)
-        assert completion.logprobs == pytest.approx(expected[-len(completion.token_ids) :].tolist(), abs=2e-5)
+from tests.engines import assert_stock_logprobs, complete, engine_for, groups
 
 
 def largest_ratio_error(model, requests, completions):

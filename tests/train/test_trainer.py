@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ramet.errors import RunError, UserError
-from ramet.model import forest_attention, head, kernels, tensor_store
+from ramet.model import forest_attention, head, kernels, packed, products, tensor_store
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
@@ -34,6 +34,7 @@ def stock_backward(folder, samples):
 def assert_equals_stock(folder, samples, budget):
     reference, loss, by_path = stock_backward(folder, samples)
     trainer = ForestTrainer(tiny.ours(folder), TrainerConfig(micro_batch_tokens=budget))
+    packed.swap_linears(trainer.model)
     assert trainer.backward(samples)["loss/mean"] == pytest.approx(loss, rel=1e-5, abs=1e-6)
     for name, parameter in reference.named_parameters():
         assert tiny.relative_error(trainer.parameters[name].grad, parameter.grad) < 1e-5, name
@@ -62,6 +63,18 @@ def test_forest_equals_stock_over_many_blocks_and_chunks(tiny_folder, monkeypatc
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
     assert_equals_stock(tiny_folder(family), random_samples(seed, longest_branch=30), 4096)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # tied, and with biases
+def test_forest_equals_stock_by_onednn(tiny_folder, monkeypatch, family):
+    calls, product = [], products.onednn_linear
+    monkeypatch.setattr(products, "onednn_linear", lambda *operands: calls.append(1) or product(*operands))
+    monkeypatch.setattr(products, "onednn_is_faster", lambda features: True)
+    monkeypatch.setattr(products, "MIN_WEIGHTS", 0)
+    monkeypatch.setitem(head.GRADIENT_BLOCK_ROWS, "cpu", 100)
+    assert_equals_stock(tiny_folder(family), random_samples(2), 50)
+    assert len(calls) > 50
 
 
 def test_forest_equals_stock_on_long_branches(model_folder):

@@ -10,8 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ramet.model.products import linear
+
 CHUNK_LOGITS = {"cpu": 2**24}
 ACCELERATOR_CHUNK_LOGITS = 2**28
+GRADIENT_BLOCK_ROWS = {"cpu": 2048}
 EXCLUDED_LOGIT = -1e30
 """Its probability is exactly 0. With -inf, the entropy would be NaN."""
 
@@ -37,8 +40,8 @@ class Scores(NamedTuple):
 
 
 class Head:
-    def __init__(self, linear: nn.Linear, config: Any) -> None:
-        self.linear, self.fp32 = linear, False
+    def __init__(self, layer: nn.Linear, config: Any) -> None:
+        self.linear, self.fp32 = layer, False
         # Granite divides its logits, and Cohere multiplies them.
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
@@ -97,20 +100,19 @@ class _ChunkedHead(torch.autograd.Function):
             for given, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // len(weight))
-        # All chunks work in the same two buffers: on a CPU, fresh memory costs more than the softmax does.
-        buffers = scales.new_empty(2, min(size, len(hidden)), len(weight))
         scaled = bool((scales != 1).any())
         for chunk, span in _chunks(targets, size):
             at = targets.rows[span] - chunk.start, targets.tokens[span]
-            logits, all_logprobs = buffers[:, : len(hidden[chunk])]
-            _project(hidden[chunk], weight, bias, out=logits)
+            logits = linear(hidden[chunk], weight, bias).float()
             if scaled:
                 logits.mul_(scales[chunk])
             if targets.kept is not None:
                 _exclude_the_rest(logits, targets.kept[chunk])
-            logprobs[span] = torch.log_softmax(logits, -1, out=all_logprobs)[at]
+            all_logprobs = logits.log_softmax(-1)
+            logprobs[span] = all_logprobs[at]
             probs = torch.exp(all_logprobs, out=logits)
             entropies[span] = -all_logprobs.mul_(probs).sum(-1)[at[0]]
+            del all_logprobs
             if token_loss is None:
                 continue
             with torch.set_grad_enabled(learn):
@@ -124,7 +126,7 @@ class _ChunkedHead(torch.autograd.Function):
             row_slopes = slopes.new_zeros(len(probs)).index_put_(at[:1], slopes, accumulate=True)
             grad_logits = probs.mul_(-row_slopes[:, None]).index_put_(at, slopes, accumulate=True)
             if grad_hidden is not None:
-                grad_hidden[chunk] = grad_logits.to(weight.dtype) @ weight
+                grad_hidden[chunk] = linear(grad_logits.to(weight.dtype), weight.T)
             if grad_weight is not None:
                 _add_product(grad_weight, grad_logits.T, hidden[chunk])
             if grad_bias is not None:
@@ -150,15 +152,8 @@ def _computes_in_fp32(hidden: Tensor) -> bool:
     return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if bias is None and _computes_in_fp32(hidden):
-        torch.mm(hidden, weight.T, out=out)
-    else:
-        out.copy_(nn.functional.linear(hidden, weight, bias))
-
-
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if _computes_in_fp32(right):
-        total.addmm_(left, right)
-    else:  # a product in the compute dtype, summed in fp32
-        total += left.to(right.dtype) @ right
+    """Each product is in the compute dtype, and their sum in fp32. In blocks, as `total` is as large as the head."""
+    rows = GRADIENT_BLOCK_ROWS.get(total.device.type, len(total))
+    for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
+        part += linear(left_part.to(right.dtype), right.T)

@@ -64,7 +64,7 @@ class ImageProcessor:
         try:
             return getattr(transformers, kind).from_pretrained(self._folder, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
-            reason = str(error).strip().splitlines()[0]
+            reason = (str(error).strip() or repr(error)).splitlines()[0]
             raise UserError(f"The image processor in {self._folder} cannot be loaded: {reason}") from None
 
 

@@ -23,6 +23,7 @@ from ramet.model.kinds import stock_class
 from ramet.model.language_model import LanguageModel
 from ramet.model.layout import count_experts
 from ramet.model.original_names import match_names, original_names
+from ramet.model.packed import swap_linears
 
 logger = logging.getLogger(__name__)
 transformers.logging.disable_progress_bar()
@@ -99,6 +100,7 @@ def _speed_up(model: LanguageModel, options: TrainerModelConfig) -> None:
         except ImportError:
             raise UserError("fp8 needs torchao: pip install 'ramet[fp8]'") from None
         use_fp8(model.stock)
+    swap_linears(model)
     if options.compile:
         compile_blocks(model.stock)
 
@@ -174,4 +176,5 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"The model {name} could not be loaded: {str(error).strip().splitlines()[0]}") from None
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        raise UserError(f"The model {name} could not be loaded: {reason}") from None

@@ -31,7 +31,9 @@ class LoraLinear(PackedLinear):
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
         low_rank = nn.functional.linear(rows, self.lora_A)
-        output = torch.addmm(super().forward(rows), low_rank, self.lora_B.T, alpha=self.scale)
+        output = torch.addmm(
+            super().forward(input).reshape(-1, self.out_features), low_rank, self.lora_B.T, alpha=self.scale
+        )
         return output.view(*input.shape[:-1], self.out_features)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ramet.model import native
+
 
 class RMSNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, eps: float) -> None:
@@ -15,6 +17,8 @@ class RMSNorm(nn.Module):
         if hidden.device.type != "cpu" or hidden.dtype != torch.float32 or torch.compiler.is_compiling():
             # Elsewhere, PyTorch has a fused kernel.
             return torch.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.eps)
+        if torch.is_inference_mode_enabled() and native.has_few_rows(hidden) and native.takes(hidden):
+            return native.rms_norm(hidden, self.weight, self.eps)
         if not torch.is_grad_enabled():
             return _normalise(hidden, self.weight, self.eps)[0]
         return _RMSNorm.apply(hidden, self.weight, self.eps)

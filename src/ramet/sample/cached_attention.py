@@ -1,19 +1,21 @@
 """Attention of a step's new tokens over the KV cache.
 
 Queries are cut into tiles of relatives. A tile reads the union of its members' paths, so a shared prefix is read once
-per tile and not once per request. Tiles of similar shape go through the kernel together.
+per tile and not once per request. Tiles of similar shape go through the kernel together. A step that only decodes needs
+no tiles where the native kernel runs, as that reads each path where it lies.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model import kernels
+from ramet.model import kernels, native
 from ramet.model.attention import LayerRules
 from ramet.records import Ints
 
@@ -125,20 +127,40 @@ class _Call:
 class CachedLayout:
     def __init__(self, store: KVStore, spans: Sequence[tuple[Ints, int]], device: torch.device) -> None:
         """`spans` are in the order of the tokens: a path of slots, and the position from which it is new."""
-        self._store = store
+        self._store, self._spans, self._device = store, spans, device
         self._layer_numbers = itertools.count()  # and not `layer_idx`: some models attend twice in a layer
         self._new_slots = torch.as_tensor(np.concatenate([path[start:] for path, start in spans]), device=device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        keys, values = self._store.write(next(self._layer_numbers), self._new_slots, key, value)
+        decodes = query.shape[0] == len(self._spans)
+        if decodes and rules.sinks is None and keys.shape == values.shape and native.takes(keys):
+            return native.attend(query, keys, values, *self._paths, rules.scale, rules.window)[None]
+        return self._tiles.attend(query, keys, values, rules)[None]
+
+    @cached_property
+    def _paths(self) -> tuple[Tensor, Tensor]:
+        """Their slots one after another, and their bounds."""
+        paths = [path for path, _ in self._spans]
+        return torch.as_tensor(np.concatenate(paths)), torch.as_tensor(np.cumsum([0, *map(len, paths)]))
+
+    @cached_property
+    def _tiles(self) -> "_Tiles":
+        return _Tiles(self._spans, self._device)
+
+
+class _Tiles:
+    def __init__(self, spans: Sequence[tuple[Ints, int]], device: torch.device) -> None:
         batches = list(_similar_tiles(_cut_into_tiles(spans)))
         self._calls = [_Call(tiles, device) for tiles in batches]
         rows = np.concatenate([np.arange(t.first_row, t.first_row + t.query_count) for ts in batches for t in ts])
         outputs = np.flatnonzero(np.concatenate([call.real for call in self._calls]))
         self._output_of_row = torch.as_tensor(outputs[rows.argsort()], device=device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
-        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        keys, values = self._store.write(next(self._layer_numbers), self._new_slots, key, value)
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, rules: LayerRules) -> Tensor:
         outs = [call.attend(query, keys, values, rules) for call in self._calls]
-        return (torch.cat(outs) if len(outs) > 1 else outs[0]).index_select(0, self._output_of_row)[None]
+        return (torch.cat(outs) if len(outs) > 1 else outs[0]).index_select(0, self._output_of_row)
 
 
 def _cut_into_tiles(spans: Sequence[tuple[Ints, int]]) -> list[_Tile]:
