@@ -108,7 +108,7 @@ class ForestTrainer:
         forests = forests_for(self.model, samples, self.budget)
         if len(forests) > ranks and self.config.micro_batch_tokens == "auto":
             # Every forest but the first shares the memory with the gradient.
-            return forests_for(self.model, samples, int(0.7 * self.budget))
+            return forests_for(self.model, samples, int(0.9 * self.budget))
         return forests
 
     def _count_non_finite(self, step: int) -> None:
