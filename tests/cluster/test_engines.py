@@ -57,6 +57,7 @@ def test_after_each_update_the_engine_has_the_trainers_probabilities(model_folde
     assert_the_engines_followed(ramet.run("rl", config))
 
 
+@pytest.mark.slow
 def test_a_sharded_moe_replays_the_routes_of_two_engines_and_resumes_on_the_other_transport(tiny_folder, tmp_path):
     deployment = {"num_train_devices": 2, "num_infer_gpus": 2}
     config = rl_config(tiny_folder("gpt_oss"), tmp_path, deployment=deployment, weight_broadcast={"type": "nccl"})
@@ -74,7 +75,7 @@ def test_a_sharded_moe_replays_the_routes_of_two_engines_and_resumes_on_the_othe
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.parametrize("bound", [1, 4])
+@pytest.mark.parametrize("bound", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_by_the_engines_record_no_token_is_staler_than_the_bound(model_folder, tmp_path, given, bound):
     slow = [source("paced", seconds=0.6)]
     config = rl_config(
@@ -85,6 +86,7 @@ def test_by_the_engines_record_no_token_is_staler_than_the_bound(model_folder, t
     assert any(len(episode["versions"]) > 1 for episode in episodes)
 
 
+@pytest.mark.slow
 def test_sft_on_two_ranks_is_evaluated_as_on_one(model_folder, tmp_path, given):
     held_out = source("letters", count=6) | {"sampling": {"max_completion_tokens": 6}}
     config = {

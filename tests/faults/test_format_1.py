@@ -64,4 +64,6 @@ def test_the_dashboard_shows_them(runs):
     assert losses == [line["loss/mean"] for line in steps(runs / "sft")]
     for episode in lines(runs / "rl", "episodes"):
         assert client.get(f"/api/episode?run=rl&id={episode['id']}").json()["episode"] == episode
-    assert client.get("/api/run?run=eval").json()["scores"] == json.loads((runs / "eval/summary.json").read_text())
+    rounded = {"parse_float": lambda text: round(float(text), 10)}  # an interval's last bits depend on the processor
+    stored = json.loads((runs / "eval/summary.json").read_text(), **rounded)
+    assert client.get("/api/run?run=eval").json(**rounded)["scores"] == stored

@@ -21,7 +21,11 @@ from tests.runs import lines, rl_config, same_weights, source, status, steps
     [
         ("RL, deterministic", [("worker", "any"), ("launcher", "save")]),
         ("SFT", [("launcher", "save")]),
-        ("RL, an engine, updates by file", [("engine", "update"), ("worker", "any"), ("rank", "save")]),
+        pytest.param(
+            "RL, an engine, updates by file",
+            [("engine", "update"), ("worker", "any"), ("rank", "save")],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_run_survives_kills(model_folder, tmp_path, name, blows):
