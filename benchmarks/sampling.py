@@ -12,22 +12,25 @@ import os
 import subprocess
 import sys
 import tempfile
+from ctypes.util import find_library
 from pathlib import Path
 from statistics import median
 
 from side_by_side import MODEL, listed, read_gsm8k
 from transformers import AutoTokenizer
 
-SIDES = "ramet", "generate", "continuous", "vllm"
+SIDES = "ramet", "generate", "continuous", "vllm", "vllm_eager"
 
 
 def run_side(side: str, python: str, batches: list[list[list[int]]]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         job, log = Path(folder, "job.json"), Path(folder, "log")
         job.write_text(json.dumps({"side": side, "model": MODEL, "batches": batches}))
+        # ramet tunes glibc's allocator for itself, so the peers get a fast one too.
+        allocator = {"LD_PRELOAD": found} if side != "ramet" and (found := find_library("tcmalloc_minimal")) else {}
         with log.open("w") as output:
             command = [python, Path(__file__).with_name("sampling_sides.py"), job]
-            if subprocess.run(command, stdout=output, stderr=output).returncode:
+            if subprocess.run(command, stdout=output, stderr=output, env=os.environ | allocator).returncode:
                 raise SystemExit(f"{log.read_text()[-3000:]}\n{side} failed.")
         return json.loads(job.read_text())["seconds"][1:]
 
@@ -48,9 +51,10 @@ def main() -> None:
         ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
         batches, seconds = [ids[start : start + count] for start in range(0, len(ids), count)], {}
         for side in args.sides:
-            if python := args.vllm_python if side == "vllm" else sys.executable:
+            if python := args.vllm_python if side.startswith("vllm") else sys.executable:
                 seconds[side] = run_side(side, python, batches)
-                ratios = [theirs / ours for theirs, ours in zip(seconds[side], seconds[args.sides[0]], strict=True)]
+                first = next(iter(seconds.values()))
+                ratios = [theirs / ours for theirs, ours in zip(seconds[side], first, strict=True)]
                 print(f"{count} x 8, {side}: {listed(seconds[side])} s; {median(ratios):.2f}x as long", flush=True)
 
 

@@ -63,22 +63,22 @@ def continuous(name):
     model = _stock(name)
     model.generation_config.eos_token_id = -1
     # Small pages, so that siblings share most of their prompt.
-    settings = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=512)
+    settings = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=1024)
 
     def sample(prompts):
         each = [prompt for prompt in prompts for _ in range(REPLIES)]
-        outputs = model.generate_batch(each, model.generation_config, settings, warmup=False)
+        outputs = model.generate_batch(each, model.generation_config, settings, warmup=False, persistent_manager=True)
         return [len(output.generated_tokens) for output in outputs.values()]
 
     return sample
 
 
-def vllm(name):
+def vllm(name, eager=False):
     # Unless it is told, it keeps one core for its scheduler.
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
     from vllm import LLM, SamplingParams
 
-    model = LLM(name, dtype="float32", enforce_eager=True, max_model_len=SEQ_LEN, kv_cache_memory_bytes=2 * 10**9)
+    model = LLM(name, dtype="float32", enforce_eager=eager, max_model_len=SEQ_LEN, kv_cache_memory_bytes=2 * 10**9)
     settings = SamplingParams(n=REPLIES, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False)
 
     def sample(prompts):
@@ -88,9 +88,15 @@ def vllm(name):
     return sample
 
 
+def vllm_eager(name):
+    return vllm(name, eager=True)
+
+
 def main(file: Path) -> None:
     job, seconds = json.loads(file.read_text()), []
-    sample = {side.__name__: side for side in (ramet, generate, continuous, vllm)}[job["side"]](job["model"])
+    sample = {side.__name__: side for side in (ramet, generate, continuous, vllm, vllm_eager)}[job["side"]](
+        job["model"]
+    )
     for prompts in job["batches"]:
         started = time.perf_counter()
         lengths = sample(prompts)

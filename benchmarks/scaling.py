@@ -3,7 +3,8 @@
     python benchmarks/scaling.py [--steps 5]
 
 A step samples groups of 8 replies to random prompts, and trains on them. Each size is a child process of its own, whose
-first step is a warm-up. Memory is the peak PSS, less what the process held with the model loaded.
+first step is a warm-up. Memory is the peak PSS, less what no size changes: the loaded process, the gradient and AdamW's
+state.
 """
 
 import argparse
@@ -57,7 +58,8 @@ def run_steps(size: Size, steps: int) -> dict:
     folder, config, rng = files.fetch(MODEL), TrainerConfig(), random.Random(0)
     model = load.load_model(MODEL, folder, load.load_config(MODEL, folder, SEQ_LEN), Device().torch, config.model)
     engine, trainer = Engine(model, EngineConfig(), SEQ_LEN, str), ForestTrainer(model, config)
-    result = {"loaded": psutil.Process().memory_full_info().pss, "sampling": [], "training": []}
+    fixed = psutil.Process().memory_full_info().pss + 3 * sum(weight.nbytes for weight in model.parameters())
+    result = {"fixed": fixed, "sampling": [], "training": []}
     for step in range(1, steps + 2):
         prompts = [rng.choices(range(100, 10_000), k=size.prompt) for _ in range(size.groups)]
         started = time.perf_counter()
@@ -80,7 +82,7 @@ def measure(name: str, steps: int) -> dict[str, float]:
         peak = run_for_peak_memory([sys.executable, __file__, "--child", name, "--steps", str(steps)], log)
         result = json.loads(log.read_text().splitlines()[-1])
     seconds = {f"{part} s": median(result[part]) for part in ("sampling", "training")}
-    return seconds | {"GB": (peak - result["loaded"]) / 1e9}
+    return seconds | {"GB": (peak - result["fixed"]) / 1e9, "GB in all": peak / 1e9}
 
 
 def main() -> None:
@@ -97,7 +99,7 @@ def main() -> None:
     cost = ForwardCost.of(MODEL)
     for name, size in SIZES.items():
         figures[name] |= {"GFLOP": 4 * cost.flops(*size.counts()) / 1e9, "tokens": size.counts()[0]}
-        shown = (f"{value:.1f} {unit} ({value / figures['base'][unit]:.1f}x)" for unit, value in figures[name].items())
+        shown = (f"{value:.2f} {unit} ({value / figures['base'][unit]:.1f}x)" for unit, value in figures[name].items())
         print(f"{name}: {', '.join(shown)}")
 
 

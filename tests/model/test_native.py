@@ -83,9 +83,9 @@ def test_the_engine_uses_them_and_equals_stock(sample_and_compare, monkeypatch, 
     assert len(used) == (2 if family == "gpt_oss" else 3)  # attention with sinks goes by tiles
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "gcc --no-such-flag", "'"])
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
 def test_without_a_compiler_the_engine_says_so_and_is_still_right(sample_and_compare, monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(native, "COMPILER", compiler)
     monkeypatch.setattr(native, "library", cache(native.library.__wrapped__))
     sample_and_compare("llama")
     assert caplog.text.count("Sampling would be faster with gcc") == 1

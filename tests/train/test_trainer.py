@@ -66,13 +66,13 @@ def test_forest_equals_stock_over_many_blocks_and_chunks(tiny_folder, monkeypatc
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # tied, and with biases
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_forest_equals_stock_by_onednn(tiny_folder, monkeypatch, family):
     calls, product = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_linear", lambda *operands: calls.append(1) or product(*operands))
     monkeypatch.setattr(products, "onednn_is_faster", lambda features: True)
     monkeypatch.setattr(products, "MIN_WEIGHTS", 0)
-    monkeypatch.setitem(head.GRADIENT_BLOCK_ROWS, "cpu", 100)
+    monkeypatch.setattr(products, "BLOCK_ROWS", 100)
     assert_equals_stock(tiny_folder(family), random_samples(2), 50)
     assert len(calls) > 50
 

@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ramet.model.products import linear
+from ramet.model import products
 
 CHUNK_LOGITS = {"cpu": 2**24}
 ACCELERATOR_CHUNK_LOGITS = 2**28
-GRADIENT_BLOCK_ROWS = {"cpu": 2048}
 EXCLUDED_LOGIT = -1e30
 """Its probability is exactly 0. With -inf, the entropy would be NaN."""
 
@@ -101,9 +100,10 @@ class _ChunkedHead(torch.autograd.Function):
         ]
         size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // len(weight))
         scaled = bool((scales != 1).any())
-        for chunk, span in _chunks(targets, size):
+
+        def score_chunk(chunk: slice, span: slice) -> None:  # a function, so that its logits are freed before the next
             at = targets.rows[span] - chunk.start, targets.tokens[span]
-            logits = linear(hidden[chunk], weight, bias).float()
+            logits = products.linear(hidden[chunk], weight, bias).float()
             if scaled:
                 logits.mul_(scales[chunk])
             if targets.kept is not None:
@@ -112,25 +112,27 @@ class _ChunkedHead(torch.autograd.Function):
             logprobs[span] = all_logprobs[at]
             probs = torch.exp(all_logprobs, out=logits)
             entropies[span] = -all_logprobs.mul_(probs).sum(-1)[at[0]]
-            del all_logprobs
             if token_loss is None:
-                continue
+                return
             with torch.set_grad_enabled(learn):
                 leaf = logprobs[span].clone().requires_grad_(learn)
                 chunk_loss = token_loss(span, leaf)
-            loss += chunk_loss.detach()
+            loss.add_(chunk_loss.detach())
             if not chunk_loss.requires_grad:
-                continue
+                return
             # d logprob / d logits = (one-hot - probs) * scale
             slopes = torch.autograd.grad(chunk_loss, leaf)[0] * scales[chunk][at[0], 0]
             row_slopes = slopes.new_zeros(len(probs)).index_put_(at[:1], slopes, accumulate=True)
             grad_logits = probs.mul_(-row_slopes[:, None]).index_put_(at, slopes, accumulate=True)
             if grad_hidden is not None:
-                grad_hidden[chunk] = linear(grad_logits.to(weight.dtype), weight.T)
+                grad_hidden[chunk] = products.product(grad_logits.to(weight.dtype), weight)
             if grad_weight is not None:
-                _add_product(grad_weight, grad_logits.T, hidden[chunk])
+                products.add_product(grad_weight, grad_logits.T, hidden[chunk])
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
+                grad_bias.add_(grad_logits.sum(0))
+
+        for chunk, span in _chunks(targets, size):
+            score_chunk(chunk, span)
         ctx.mark_non_differentiable(logprobs, entropies)
         return logprobs, entropies, loss
 
@@ -150,10 +152,3 @@ def _exclude_the_rest(logits: Tensor, kept: Sequence[NDArray[np.int32]]) -> None
 
 def _computes_in_fp32(hidden: Tensor) -> bool:
     return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Each product is in the compute dtype, and their sum in fp32. In blocks, as `total` is as large as the head."""
-    rows = GRADIENT_BLOCK_ROWS.get(total.device.type, len(total))
-    for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
-        part += linear(left_part.to(right.dtype), right.T)

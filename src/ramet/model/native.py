@@ -6,8 +6,6 @@ cached build can be stale. They run on PyTorch's own OpenMP threads.
 
 import ctypes
 import logging
-import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -27,6 +25,8 @@ MIN_WIDTH = 64
 MAX_ROWS = 128
 MAX_INPUT = 2**17
 """Of more than one block. Past either limit, the libraries' tiling is worth more than our prefetching."""
+COMPILER = "gcc"
+"""Its OpenMP is PyTorch's. Another compiler's would start a second team of threads."""
 COMPILE_SECONDS = 60
 
 
@@ -36,7 +36,7 @@ def library() -> ctypes.CDLL | None:
         return None
     try:
         return build(target)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
+    except (OSError, subprocess.SubprocessError) as error:
         why = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
         logger.warning("Sampling would be faster with gcc installed. The kernels did not compile: %s", why)
         return None
@@ -45,7 +45,7 @@ def library() -> ctypes.CDLL | None:
 def build(target: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         flags, built = f"{target} -O2 -ffp-contract=fast -fopenmp -shared -fPIC".split(), f"{folder}/native.so"
-        command = [*shlex.split(os.environ.get("CC") or "gcc"), *flags, str(Path(__file__).with_suffix(".c"))]
+        command = [COMPILER, *flags, str(Path(__file__).with_suffix(".c"))]
         subprocess.run(
             [*command, "-o", built, "-lmvec", "-lm"],
             check=True,

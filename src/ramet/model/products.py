@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**16
 """oneDNN compiles a kernel for each new shape, which a smaller matrix does not repay."""
+BLOCK_ROWS = 2048
 WIDE_OUTPUT = 2**15
 """From this many features, as a head has, MKL is the slower even without AVX-512."""
 
@@ -24,6 +25,22 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, weight.shape[1])
     return _OneDnnLinear.apply(rows, weight, bias).view(*input.shape[:-1], len(weight))
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """As `left @ right`, for matrices without a gradient."""
+    return onednn_linear(left, right.T) if _by_onednn(left, right.T) else left @ right
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is in fp32, and may be as large as the head. The product is in the compute dtype."""
+    if _by_onednn(left, right.T):  # it cannot add in place
+        for part, left_part in zip(total.split(BLOCK_ROWS), left.split(BLOCK_ROWS), strict=True):
+            part += onednn_linear(left_part, right.T)
+    elif right.dtype == torch.float32 and not torch.is_autocast_enabled(right.device.type):
+        total.addmm_(left, right)
+    else:
+        total += left.to(right.dtype) @ right
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
