@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from ramet.env.builtin.config import BUILTINS
 from ramet.launch.config import RLConfig, SFTConfig
 from ramet.launch.eval_config import EvalConfig
+from ramet.launch.loader.descriptions import fill_descriptions
 from ramet.launch.loader.shapes import TYPE_KEY, Shape, field_shape
 from ramet.launch.loader.tree import show
 from ramet.launch.serve import ServeConfig
@@ -49,6 +50,7 @@ class Section:
 
 
 def render() -> str:
+    fill_descriptions()
     sections = _find_sections()
     described: dict[tuple[type, str], Section] = {}
     return "\n".join([INTRODUCTION, *(_write(section, sections, described) for section in sections.values())])

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 class Options(BaseModel):
     """A table of the config. Unknown keys are refused, and a field's docstring is its help text."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Marker(Enum):

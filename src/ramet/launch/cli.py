@@ -1,5 +1,6 @@
 """The `ramet` command."""
 
+import gc
 import importlib
 import sys
 from typing import NoReturn
@@ -25,6 +26,7 @@ SWITCHES = {
 
 
 def main() -> NoReturn:
+    gc.freeze()  # what is imported stays, so no collection need walk it, not even the one at exit
     try:
         _dispatch(sys.argv[1:])
     except UserError as error:

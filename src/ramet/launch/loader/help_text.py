@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from ramet.launch.loader.descriptions import fill_descriptions
 from ramet.launch.loader.shapes import TYPE_KEY, Shape, shape_of
 from ramet.launch.loader.tree import show
 
@@ -16,6 +17,7 @@ _INDENT = " " * 6
 
 def describe(schema: type[BaseModel]) -> str:
     """Each option's flag and default, with its description below."""
+    fill_descriptions()
     return "\n".join(_table_lines(shape_of(schema), "--", default=None, condition="", listed={}))
 
 
