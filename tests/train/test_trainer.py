@@ -7,6 +7,7 @@ import torch
 
 from ramet.errors import RunError, UserError
 from ramet.model import forest_attention, head, kernels, packed, products, tensor_store
+from ramet.records import Sample, targets_at
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
@@ -79,6 +80,14 @@ def test_forest_equals_stock_by_onednn(tiny_folder, monkeypatch, family):
 
 def test_forest_equals_stock_on_long_branches(model_folder):
     assert_equals_stock(model_folder, random_samples(1, count=6, longest_branch=900), 1500)
+
+
+@pytest.mark.parametrize(("setting", "computed"), [("auto", 1300 + 8 * 19), (1280, 8 * 1319)])
+def test_a_prompt_over_the_budget_is_computed_once_unless_the_budget_was_set(model_folder, setting, computed):
+    targets = targets_at(range(1300, 1320), temperature=1, ce_weight=1)
+    samples = [Sample(np.repeat([5, 10 + reply], [1300, 20]), targets) for reply in range(8)]
+    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(micro_batch_tokens=setting))
+    assert trainer.backward(samples)["tokens/computed"] == computed
 
 
 def test_attention_follows_the_tree_and_not_the_square_of_the_batch():

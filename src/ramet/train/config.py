@@ -170,7 +170,11 @@ class TrainingOptions(Options):
     """What RL has under `[trainer]`, and SFT at its top."""
 
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Forest tokens per forward pass. It sets memory, never the result. `auto`: up to 1280 on a CPU, else 8192."""
+    """Forest tokens per forward pass. It sets memory, never the result. `auto`: up to 1280 on a CPU, else 8192.
+
+    A longer sequence runs alone, so a prompt over this size is computed again for each reply. On a CPU, `auto` then
+    takes up to 1.5 times the longest sequence.
+    """
     optim: OptimizerConfig = Field(default_factory=AdamWConfig, discriminator="type")
     """The optimizer, and gradient clipping."""
     scheduler: SchedulerConfig = Field(default_factory=ConstantSchedulerConfig, discriminator="type")

@@ -20,6 +20,9 @@ from ramet.records import Sample
 from ramet.train.balance import own_forests, own_span, pack_for
 from ramet.train.forest import Forest
 
+LONG_PATH_ROOM = {"cpu": 1.5}
+"""Under `auto`, a forest may be this many times the longest path, where that spares a long prompt's repeats."""
+
 
 def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
     """Forest tokens per forward pass."""

@@ -23,7 +23,7 @@ from ramet.train.balance import own_forests
 from ramet.train.config import IPOConfig, TrainerConfig, TrainingOptions
 from ramet.train.expert_load import ExpertLoad
 from ramet.train.forest import Forest
-from ramet.train.forward import forests_for, score_forest, token_budget
+from ramet.train.forward import LONG_PATH_ROOM, forests_for, score_forest, token_budget
 from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import build_rl_loss
 from ramet.train.schedule import learning_rate
@@ -88,7 +88,7 @@ class ForestTrainer:
                 metrics[key] += value
         return {
             "tokens/flat": sum(len(sample.token_ids) for sample in samples),
-            "tokens/computed": sum(len(forest.tokens) for forest in forests),
+            "tokens/computed": _token_count(forests),
             "tokens/trained": loss.trained_tokens,
             **metrics,
             **load.metrics(),
@@ -106,9 +106,15 @@ class ForestTrainer:
     def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
         ranks = self.model.mesh.data_ranks
         forests = forests_for(self.model, samples, self.budget)
-        if len(forests) > ranks and self.config.micro_batch_tokens == "auto":
-            # Every forest but the first shares the memory with the gradient.
-            return forests_for(self.model, samples, int(0.9 * self.budget))
+        if len(forests) <= ranks or self.config.micro_batch_tokens != "auto":
+            return forests
+        # Every forest but the first shares the memory with the gradient.
+        forests = forests_for(self.model, samples, budget := int(0.9 * self.budget))
+        longest = max(len(sample.token_ids) for sample in samples)
+        if (room := int(LONG_PATH_ROOM.get(self.model.device.type, 0) * longest)) > budget:
+            larger = forests_for(self.model, samples, room)
+            if _token_count(larger) < 0.75 * _token_count(forests):
+                return larger
         return forests
 
     def _count_non_finite(self, step: int) -> None:
@@ -116,3 +122,7 @@ class ForestTrainer:
         if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
             raise RunError(f"The gradient was not finite at {MAX_NON_FINITE_STREAK} steps in a row, up to step {step}.")
         logger.warning("Step %d is skipped: its gradient is not finite.", step)
+
+
+def _token_count(forests: list[Forest]) -> int:
+    return sum(len(forest.tokens) for forest in forests)

@@ -11,7 +11,7 @@ from ramet.model.config import TrainerModelConfig
 from ramet.model.host_memory import total_host_memory
 from ramet.model.layout import RankLayout, plan_layout
 from ramet.sample.engine import CPU_CACHE_BYTES
-from ramet.train.forward import token_budget
+from ramet.train.forward import LONG_PATH_ROOM, token_budget
 
 NAME = "memory"
 GB = 10**9
@@ -66,6 +66,8 @@ class Memory:
         config, layout = self._config, self._layout
         budget = token_budget(config.training.micro_batch_tokens, self._device)
         tokens = max(config.context, min(budget, self._batch_size * config.context))  # a long sequence runs alone
+        if config.training.micro_batch_tokens == "auto" and self._batch_size > 1:
+            tokens = max(tokens, int(LONG_PATH_ROOM.get(self._device.type, 0) * config.context))
         parts = self._of_a_rank(tokens // layout.cp)
         if self._on_cpu or not config.training_model.optim_cpu_offload:
             parts["optimizer state"] = self._model.optimizer_state(config.training.optim) // layout.shard_group
