@@ -62,6 +62,8 @@ def test_attention(each_target, key_heads, fold, width, scale, window):
         key, value = (part[seen].double().repeat_interleave(fold, 1) for part in (keys, values))
         weights = (torch.einsum("hd,khd->hk", query[row].double(), key) * scale).softmax(-1)
         assert tiny.relative_error(output[row], torch.einsum("hk,khd->hd", weights, value)) < 1e-5
+        alone = native.attend(query[[row]], keys, values, path, torch.tensor([0, len(path)]), scale, window)
+        assert torch.equal(alone[0], output[row]), "a row depends on its batch"
 
 
 @pytest.fixture

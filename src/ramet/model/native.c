@@ -3,15 +3,20 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 // LANES, the floats in a vector, is given to the compiler.
 #define ROWS 16
 #define FEATURES (LANES == 16 ? 8 : 6)  // a block of FEATURES x ROWS sums stays in registers
 #define VECTORS (ROWS / LANES)
-#define KEYS 32  // per block of the softmax
+#define KEYS 32      // per block of the softmax
+#define CHAINS 8     // dot products under way at once, which hides their latency
+#define RELATIVES 4  // rows that take each block of keys in turn
+#define INLINED static inline __attribute__((always_inline))  // so that a usual width is a constant
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 
 // glibc's `expf` for a whole vector, by its name in the x86 vector ABI.
 #if LANES == 16
@@ -22,6 +27,8 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 vec EXP(vec);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static inline vec higher(vec a, vec b) { return (vec)(((a > b) & (mask)a) | (~(a > b) & (mask)b)); }
 
 static inline float total(vec lanes) {
   typedef float quad __attribute__((vector_size(16)));
@@ -81,44 +88,69 @@ void linear(const float *input, const float *weight, float *out, float *columns,
   }
 }
 
-// The `fold` query heads that share a key head, over the keys and values in `slots`. Inlined, so that a usual width
-// is a constant.
-static inline __attribute__((always_inline)) void attend_path(
-    const float *query, const float *keys, const float *values, float *out, const int64_t *slots, int64_t length,
-    int64_t slot_size, int64_t fold, int64_t width, float scale) {
-  float highest[fold], mass[fold];
-  for (int64_t head = 0; head < fold; head++) highest[head] = -INFINITY, mass[head] = 0;
-  for (int64_t k = 0; k < fold * width; k++) out[k] = 0;
-  for (int64_t first = 0; first < length; first += KEYS) {
-    const int64_t *block = slots + first, count = smaller(KEYS, length - first);
-    for (int64_t head = 0; head < fold; head++) {
-      float weights[KEYS], top = highest[head];
-      for (int64_t j = 0; j < count; j++) {
-        if (first + KEYS + j < length)  // slots are scattered, so the processor cannot guess the next block's
-          for (int64_t k = 16 * head; k < width; k += 16 * fold) {
-            __builtin_prefetch(keys + block[KEYS + j] * slot_size + k, 0, 2);
-            __builtin_prefetch(values + block[KEYS + j] * slot_size + k, 0, 2);
-          }
-        weights[j] = scale * dot(query + head * width, keys + block[j] * slot_size, width);
-        top = weights[j] > top ? weights[j] : top;
-      }
-      for (int64_t j = count; j < KEYS; j++) weights[j] = top;  // never read again
-      UNROLLED for (int j = 0; j < KEYS; j += LANES) *(vec *)(weights + j) = EXP(*(vec *)(weights + j) - top);
-      float decay = top == highest[head] ? 1 : expf(highest[head] - top);
-      float added = 0;
-      vec sums[width / LANES], *kept = (vec *)(out + head * width);
-      UNROLLED for (int64_t v = 0; v < width / LANES; v++) sums[v] = kept[v] * decay;
-      for (int64_t j = 0; j < count; j++) {
-        const vec *value = (const vec *)(values + block[j] * slot_size);
-        UNROLLED for (int64_t v = 0; v < width / LANES; v++) sums[v] += weights[j] * value[v];
-        added += weights[j];
-      }
-      highest[head] = top, mass[head] = mass[head] * decay + added;
-      UNROLLED for (int64_t v = 0; v < width / LANES; v++) kept[v] = sums[v];
-    }
+// One query's attention to the keys so far. Its weighted values, not yet divided by `mass`, are in the output.
+typedef struct {
+  float highest, mass;
+} Softmax;
+
+// Takes in `count` more keys and values. `offsets` is filled up to KEYS with repeats.
+INLINED void attend_block(const vec *query, const float *keys, const float *values, vec *out, Softmax *softmax,
+                          const int64_t *offsets, int64_t count, int64_t vectors, float scale) {
+  float weights[KEYS];
+  for (int first = 0; first < KEYS; first += CHAINS) {
+    vec dots[CHAINS] = {0};
+    UNROLLED for (int64_t v = 0; v < vectors; v++)
+      UNROLLED for (int j = 0; j < CHAINS; j++) dots[j] += query[v] * ((const vec *)(keys + offsets[first + j]))[v];
+    UNROLLED for (int j = 0; j < CHAINS; j++) weights[first + j] = total(dots[j]);
   }
-  for (int64_t head = 0; head < fold; head++)
-    for (int64_t k = 0; k < width; k++) out[head * width + k] /= mass[head];
+  vec *lanes = (vec *)weights, tops = (vec){0} + softmax->highest, added = {0};
+  UNROLLED for (int v = 0; v < KEYS / LANES; v++) tops = higher(lanes[v] *= scale, tops);
+  float top = tops[0];
+  UNROLLED for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+  UNROLLED for (int v = 0; v < KEYS / LANES; v++) lanes[v] = EXP(lanes[v] - top);
+  for (int64_t j = count; j < KEYS; j++) weights[j] = 0;
+  UNROLLED for (int v = 0; v < KEYS / LANES; v++) added += lanes[v];
+  float decay = top == softmax->highest ? 1 : expf(softmax->highest - top);
+  *softmax = (Softmax){top, softmax->mass * decay + total(added)};
+  vec sums[vectors];
+  UNROLLED for (int64_t v = 0; v < vectors; v++) sums[v] = out[v] * decay;
+  for (int64_t j = 0; j < count; j++)
+    UNROLLED for (int64_t v = 0; v < vectors; v++) sums[v] += weights[j] * ((const vec *)(values + offsets[j]))[v];
+  UNROLLED for (int64_t v = 0; v < vectors; v++) out[v] = sums[v];
+}
+
+// Some rows under one key head, a block of keys at a time: what they share is fetched once, and then lies in the cache.
+INLINED void attend_rows(const float *query, const float *keys, const float *values, float *out, const int64_t *slots,
+                         const int64_t *bounds, int64_t rows, int64_t key_heads, int64_t fold, int64_t width,
+                         int64_t window, float scale) {
+  Softmax softmax[rows][fold];
+  int64_t lengths[rows], longest = 0, slot_size = key_heads * width, row_size = fold * slot_size;
+  for (int64_t row = 0; row < rows; row++) {
+    lengths[row] = smaller(window, bounds[row + 1] - bounds[row]);
+    longest = lengths[row] > longest ? lengths[row] : longest;
+    for (int64_t head = 0; head < fold; head++) softmax[row][head] = (Softmax){-INFINITY, 0};
+    memset(out + row * row_size, 0, fold * width * sizeof *out);
+  }
+  for (int64_t first = 0; first < longest; first += KEYS)
+    for (int64_t row = 0; row < rows; row++) {
+      int64_t left = lengths[row] - first, count = smaller(KEYS, left), offsets[KEYS];
+      if (left <= 0) continue;
+      const int64_t *block = slots + bounds[row + 1] - left;
+      for (int64_t j = 0; j < KEYS; j++) offsets[j] = block[smaller(j, count - 1)] * slot_size;
+      for (int64_t head = 0, at = row * row_size; head < fold; head++, at += width) {
+        // Slots are scattered, so the processor cannot guess the next block's. Each head asks for a part of them.
+        for (int64_t j = KEYS + head; j < smaller(2 * KEYS, left); j += fold)
+          UNROLLED for (int64_t k = 0; k < width; k += 16) {
+            __builtin_prefetch(keys + block[j] * slot_size + k, 0, 2);
+            __builtin_prefetch(values + block[j] * slot_size + k, 0, 2);
+          }
+        attend_block((const vec *)(query + at), keys, values, (vec *)(out + at), &softmax[row][head], offsets, count,
+                     width / LANES, scale);
+      }
+    }
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t head = 0, at = row * row_size; head < fold; head++, at += width)
+      for (int64_t k = 0; k < width; k += LANES) *(vec *)(out + at + k) /= softmax[row][head].mass;
 }
 
 // query and out [rows, key_heads * fold, width]; keys and values [slots, key_heads, width]. Row r sees the last
@@ -126,14 +158,14 @@ static inline __attribute__((always_inline)) void attend_path(
 void attend(const float *query, const float *keys, const float *values, float *out, const int64_t *slots,
             const int64_t *bounds, int64_t rows, int64_t key_heads, int64_t fold, int64_t width, int64_t window,
             int64_t threads, float scale) {
-  // Neighbouring rows are relatives, so their shared prefix is still in the processor's cache.
-#pragma omp parallel for collapse(2) schedule(dynamic, 4) num_threads(threads)
+  int64_t together = rows * key_heads >= RELATIVES * threads ? RELATIVES : 1;  // or threads would stand idle
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
   for (int64_t head = 0; head < key_heads; head++)
-    for (int64_t row = 0; row < rows; row++) {
-      int64_t length = smaller(window, bounds[row + 1] - bounds[row]), at = (row * key_heads + head) * fold * width;
-#define ATTEND(WIDTH)                                                                                              \
-  attend_path(query + at, keys + head * width, values + head * width, out + at, slots + bounds[row + 1] - length, \
-              length, key_heads * width, fold, WIDTH, scale)
+    for (int64_t row = 0; row < rows; row += together) {
+      int64_t at = (row * key_heads + head) * fold * width;
+#define ATTEND(WIDTH)                                                                                \
+  attend_rows(query + at, keys + head * width, values + head * width, out + at, slots, bounds + row, \
+              smaller(together, rows - row), key_heads, fold, WIDTH, window, scale)
       if (width == 64) ATTEND(64);
       else if (width == 128) ATTEND(128);
       else ATTEND(width);
