@@ -38,19 +38,18 @@ def attend_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This block's part of the gradients, given `out` and `lse` over *all* the keys that the queries see."""
+    # For the fused kernel too, which gives each thread whole key heads: of those there may be only a few.
+    key_heads, key, value = key.shape[1], _per_query_head(key, query), _per_query_head(value, query)
     if has_fused_kernel(key, value):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad_query, grad_key, grad_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, query, key, value, out, lse, 0.0, causal, attn_mask=bias, scale=scale
         )
-    probs = (_scores(query, key, bias, causal, scale) - lse[..., None]).exp_()
-    grad_probs = (grad @ _per_query_head(value, query).mT).float()
-    grad_scores = (probs * (grad_probs - (grad.float() * out).sum(-1, keepdim=True)) * scale).to(query.dtype)
-    grad_key, grad_value = grad_scores.mT @ query, probs.to(grad.dtype).mT @ grad
-    return (
-        grad_scores @ _per_query_head(key, query),
-        grad_key.unflatten(1, (key.shape[1], -1)).sum(2),
-        grad_value.unflatten(1, (key.shape[1], -1)).sum(2),
-    )
+    else:
+        probs = (_scores(query, key, bias, causal, scale) - lse[..., None]).exp_()
+        grad_probs = (grad @ value.mT).float()
+        grad_scores = (probs * (grad_probs - (grad.float() * out).sum(-1, keepdim=True)) * scale).to(query.dtype)
+        grad_query, grad_key, grad_value = grad_scores @ key, grad_scores.mT @ query, probs.to(grad.dtype).mT @ grad
+    return grad_query, grad_key.unflatten(1, (key_heads, -1)).sum(2), grad_value.unflatten(1, (key_heads, -1)).sum(2)
 
 
 def has_fused_kernel(key: Tensor, value: Tensor) -> bool:
@@ -58,7 +57,8 @@ def has_fused_kernel(key: Tensor, value: Tensor) -> bool:
 
 
 def _per_query_head(states: Tensor, query: Tensor) -> Tensor:
-    return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+    fold = query.shape[1] // states.shape[1]
+    return states.repeat_interleave(fold, dim=1) if fold > 1 else states
 
 
 def _scores(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
