@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from ramet.model import load, support
+from ramet.model import support
 from ramet.model.config import TrainerModelConfig
+from ramet.model.training_setup import prepare_for_training
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine import Engine
@@ -71,7 +72,7 @@ def main() -> None:
     config = Qwen3Config(**SHAPE, **HEADS, num_hidden_layers=args.layers)
     model = support.adopt("random", AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device))
     options = TrainerModelConfig(compile=args.compile, fp8=args.fp8, attn=args.attn, ac={} if args.ac else None)
-    load.prepare_for_training(model, "random", Path(), options, "rl", seed=0)
+    prepare_for_training(model, "random", Path(), options, "rl", seed=0)
     for objective in ("rl", "sft"):
         trainer = ForestTrainer(model, TrainerConfig(micro_batch_tokens=args.tokens), objective)
         times = [seconds_of(trainer.step, 1, batch(model, objective, args.tokens, n)) for n in range(WARM_UP + STEPS)]

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from ramet.env.builtin.config import BUILTINS
 from ramet.launch.config import RLConfig, SFTConfig
 from ramet.launch.eval_config import EvalConfig
-from ramet.launch.loader.descriptions import fill_descriptions
+from ramet.launch.loader.descriptions import declaring_class, fill_descriptions
 from ramet.launch.loader.shapes import TYPE_KEY, Shape, field_shape
 from ramet.launch.loader.tree import show
 from ramet.launch.serve import ServeConfig
@@ -96,8 +96,7 @@ def _write(
     inherited: dict[str, list[str]] = {}
     for label, model in section.variants.items():
         for name, info in model.model_fields.items():
-            owner = next(base for base in model.__mro__ if name in vars(base).get("__annotations__", {}))
-            first = described.setdefault((owner, name), section)
+            first = described.setdefault((declaring_class(model, name), name), section)
             if first is section or first.variants is COMMANDS:
                 rows.setdefault(_cells(name, field_shape(info), sections), []).append(label)
             else:

@@ -16,7 +16,7 @@ def write_json(file: Path, value: Any) -> None:
 
 def replace_text(file: Path, text: str, durably: bool = True) -> None:
     """If not `durably`, a reader still never sees half of it, though a power cut may leave that."""
-    draft = _draft_of(file)
+    draft = draft_of(file)
     try:
         draft.write_text(text, encoding="utf-8", errors="replace")
         if durably:
@@ -38,7 +38,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
 
 
 def new_draft(folder: Path) -> Path:
-    shutil.rmtree(draft := _draft_of(folder), ignore_errors=True)
+    shutil.rmtree(draft := draft_of(folder), ignore_errors=True)
     draft.mkdir(parents=True)
     return draft
 
@@ -81,5 +81,5 @@ def checksum(file: Path) -> int:
     return total
 
 
-def _draft_of(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 Message = dict[str, Any]
 Task = dict[str, Any]
 FinishReason = Literal["stop", "length", "context"]
-Outcome = Literal["ok", "timeout", "error", "cancelled", "stale"]
+Outcome = Literal["ok", "timeout", "error", "cancelled"]
 
 DEFAULT_SEAT = "policy"
 

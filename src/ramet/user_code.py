@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from functools import reduce
@@ -67,3 +68,8 @@ def _import_file(file: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def same_imports() -> dict[str, str]:
+    """For a process of ours, so that it finds the modules that the launcher does."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -68,7 +68,7 @@ def test_arguments_reach_the_template_and_a_rows_own_come_first(caplog):
 
 
 def test_an_argument_that_the_template_never_reads_is_refused():
-    with pytest.raises(UserError, match=r"renderer\.enable_thinkng: .* Did you mean enable_thinking\?"):
+    with pytest.raises(UserError, match=r"renderer\.enable_thinkng: .* Did you mean .enable_thinking.\?"):
         renderer_for("qwen3", enable_thinkng=False)
 
 
@@ -101,7 +101,7 @@ def test_a_template_comes_from_a_model_folder_or_the_hub(tmp_path):
         ({"chat_template": "other.jinja"}, "", "there is no file"),
         ({"name": "qwen33"}, "", "qwen3"),
         ({"name": "qwen3"}, "", "cannot be set up for this model"),
-        ({"name": "qwen3", "enable_thinkng": False}, "", "Did you mean enable_thinking"),
+        ({"name": "qwen3", "enable_thinkng": False}, "", 'Did you mean "enable_thinking"'),
         ({"name": "custom", "import_path": "json.JSONDecoder"}, "", "must set config_class"),
     ],
     ids=lambda value: str(value)[:30],

@@ -19,6 +19,7 @@ from unittest import mock
 import torch
 from peft import LoraConfig, get_peft_model
 
+from ramet.concurrently import alongside
 from ramet.launch.cluster.couriers import FileCourier
 from ramet.launch.cluster.engine_command import engine_command
 from ramet.launch.cluster.engine_site import EngineSite
@@ -26,7 +27,6 @@ from ramet.launch.cluster.nodes import Child, Node
 from ramet.launch.cluster.plan import Placement
 from ramet.launch.config import RLConfig
 from ramet.launch.loader import load_dict
-from ramet.orchestrate.concurrently import alongside
 from ramet.records import Request
 from ramet.sample.config import InferenceConfig
 from ramet.sample.remote.client import EngineClient

@@ -6,6 +6,7 @@ import torch
 from ramet.model import export, files, load, tensor_store
 from ramet.model.config import TrainerModelConfig
 from ramet.model.forest_attention import ForestLayout
+from ramet.model.named_weights import checkpoint_weights
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
 from tests import tiny
@@ -43,7 +44,7 @@ def adapted(folder, **lora):
 
 
 def write_checkpoint(model, origin, folder, stop_ids=frozenset()):
-    tensor_store.save(folder, load.checkpoint_weights(model))
+    tensor_store.save(folder, checkpoint_weights(model))
     export.describe(model, tiny.tokenizer(), origin, folder / files.DESCRIPTION, stop_ids=stop_ids)
     return folder
 

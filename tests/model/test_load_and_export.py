@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ramet.errors import UserError
-from ramet.model import export, language_model, support
+from ramet.model import export, language_model, support, weight_files
 from tests import tiny
 
 HYBRID = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
@@ -26,7 +26,7 @@ def test_missing_weights_are_refused(tmp_path):
 @pytest.mark.parametrize("shard_bytes", [20_000, 2**30])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_the_export_has_the_original_names_and_keeps_small_steps(tmp_path, monkeypatch, family, shard_bytes):
-    monkeypatch.setattr(export, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", shard_bytes)
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in family else {}
     origin = tiny.save(tmp_path / "origin", family, dtype=torch.bfloat16, **experts)
     model = tiny.ours(origin)

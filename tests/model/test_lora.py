@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from ramet.errors import UserError
 from ramet.model import export, load, lora
 from ramet.model.config import LoraConfig, TrainerModelConfig
+from ramet.model.named_weights import checkpoint_weights, named_weights, under_keys
 from ramet.records import Request
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine import Engine
@@ -56,7 +57,7 @@ def test_a_fresh_adapter_changes_nothing_and_is_all_that_trains(model_folder):
     frozen = {name for name, weight in model.stock.named_parameters() if not weight.requires_grad}
     assert frozen == dict(base.named_parameters()).keys()
     trained = {f"model.{name}" for name, _ in model.stock.named_parameters() if name not in frozen}
-    assert load.checkpoint_weights(model).keys() == trained and len(trained) == 2 * 7 * 2
+    assert checkpoint_weights(model).keys() == trained and len(trained) == 2 * 7 * 2
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,7 @@ def test_a_checkpoint_loads_merged_and_can_be_the_base_of_another(model_folder, 
     first = adapted(model_folder)
     loaded = tiny.ours(write_checkpoint(first, model_folder, tmp_path / "first", frozenset({7})))
     assert_same_logits(loaded, first)
-    assert load.checkpoint_weights(loaded).keys() == load.weights(tiny.stock(model_folder)).keys()
+    assert checkpoint_weights(loaded).keys() == under_keys(named_weights(tiny.stock(model_folder))).keys()
     assert all(weight.requires_grad for weight in loaded.parameters())
     assert loaded.stock.generation_config.eos_token_id == [tiny.END, 7]
     second = adapted(tmp_path / "first", rank=2)

@@ -10,7 +10,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from ramet.model import files, kernels
 from ramet.model.device import Device
 from ramet.records import TARGET, Request, Sample
-from ramet.sample import cached_attention, truncation
+from ramet.sample import tiles, truncation
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
@@ -34,7 +34,7 @@ def largest_ratio_error(model, requests, completions):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_cached_equals_stock(tiny_folder, monkeypatch, family, fused):
     monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
-    monkeypatch.setattr(cached_attention, "MAX_TILE_QUERIES", 16)
+    monkeypatch.setattr(tiles, "MAX_TILE_QUERIES", 16)
     folder, requests = tiny_folder(family), groups(0.8)
     assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
 

@@ -11,6 +11,7 @@ from ramet.launch.config import RLConfig, SFTConfig
 from ramet.launch.loader import load_dict
 from ramet.launch.sharded_model import sharded_trainer
 from ramet.model import export, load, lora
+from ramet.model.named_weights import whole_weights
 from ramet.model.shard import gathered, local
 from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
 from ramet.train.forward import score_samples
@@ -98,14 +99,14 @@ def _run(trainer, case):
         model.stock.model.norm.register_forward_hook(lambda _module, _inputs, output: output * np.nan)
     update = trainer.updater.step
     trainer.updater.step = lambda lr: (seen["grads"].append(arrays(trainer.updater.gradients())), update(lr))
-    seen["before"] = arrays(load.whole_weights(model))
+    seen["before"] = arrays(whole_weights(model))
     for step, samples in enumerate(case.batches, 1):
         if case.validate:
             seen["scores"] = np.concatenate(score_samples(model, samples, 40))
         seen["metrics"].append(trainer.step(step, samples).metrics)
     if case.validate:
         score_samples(model, case.batches[0], 40)
-    seen["after"] = arrays(load.whole_weights(model))
+    seen["after"] = arrays(whole_weights(model))
     seen["share"] = sum(local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
     if case.save:
         writer = CheckpointWriter(trainer, describe=lambda folder: None)

@@ -10,7 +10,7 @@ from ramet.model import forest_attention, head, kernels, packed, products, tenso
 from ramet.records import Sample, targets_at
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
-from ramet.train.forward import score_forest
+from ramet.train.forward import score_forest, score_samples
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.samples import random_samples
@@ -88,6 +88,10 @@ def test_a_prompt_over_the_budget_is_computed_once_unless_the_budget_was_set(mod
     samples = [Sample(np.repeat([5, 10 + reply], [1300, 20]), targets) for reply in range(8)]
     trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(micro_batch_tokens=setting))
     assert trainer.backward(samples)["tokens/computed"] == computed
+    scored = []
+    trainer.model.register_forward_pre_hook(lambda _, inputs: scored.append(len(inputs[0])))
+    score_samples(trainer.model, samples, setting)
+    assert sum(scored) == computed
 
 
 def test_attention_follows_the_tree_and_not_the_square_of_the_batch():

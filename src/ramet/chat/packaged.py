@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ramet.chat.config import RendererConfig
-from ramet.chat.template import refuse_unknown
+from ramet.chat.template import decode, refuse_unknown
 from ramet.errors import UserError
 from ramet.rollouts import Message
 from ramet.user_code import import_object
@@ -33,7 +33,7 @@ class PackagedTemplate:
             ids = renderer.render_ids(messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # it may be the user's code
             raise UserError(f"The renderer {self._name} cannot render these messages: {error}") from None
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return decode(self._tokenizer, ids)
 
     def _renderer(self, args: dict[str, Any]) -> Any:
         key = json.dumps(args, sort_keys=True, default=repr)

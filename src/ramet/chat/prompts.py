@@ -11,6 +11,7 @@ from ramet.chat.encoding import Encoder
 from ramet.chat.messages import reasoning_of, text_of
 from ramet.chat.passages import Passage, body_spans
 from ramet.chat.replies import ReplyParser
+from ramet.chat.template import decode
 from ramet.records import Turn
 from ramet.rollouts import Message
 
@@ -46,7 +47,7 @@ class Prompts:
         if len(text) > most_characters:
             return None
         for turn in sorted(turns, key=lambda turn: -len(turn.request.prompt_ids) - len(turn.completion.token_ids)):
-            sampled = self._decode(turn.completion.token_ids)
+            sampled = decode(self._tokenizer, turn.completion.token_ids)
             if (rest := self._rest(turn, sampled, messages, tools, text, turns)) is not None:
                 return turn.request.prompt_ids + turn.completion.token_ids + self._encoder().ids_after(sampled, rest)
         return list(self._encode(text))
@@ -92,7 +93,9 @@ class Prompts:
         written, closing = text[len(prompt) : len(text) - len(rest)], self._reasoning_end
         if reasoning not in written or (closing and closing in sampled and closing not in written):
             return None
-        return self._without_sampled_end(rest, self._decode(turn.completion.token_ids[-1:])) if _stopped(turn) else rest
+        if not _stopped(turn):
+            return rest
+        return self._without_sampled_end(rest, decode(self._tokenizer, turn.completion.token_ids[-1:]))
 
     def _after_reply(self, messages: list[Message], tools: Tools, place: int, text: str) -> str | None:
         """The template's text from where it ends that reply, found by rendering a landmark in the reply's stead."""
@@ -162,9 +165,6 @@ class Prompts:
     def _encode_whole(self, text: str) -> tuple[int, ...]:
         # The template writes any BOS itself.
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def _stopped(turn: Turn) -> bool:

@@ -14,7 +14,7 @@ from ramet.chat.packaged import PackagedTemplate
 from ramet.chat.passages import passages
 from ramet.chat.prompts import Prompts
 from ramet.chat.replies import SAVED_PARSER, ReplyParser
-from ramet.chat.template import JinjaTemplate, Template
+from ramet.chat.template import JinjaTemplate, Template, decode
 from ramet.chat.template_files import read_template
 from ramet.errors import UserError
 from ramet.image_files import image_sources
@@ -151,7 +151,7 @@ class Renderer:
         return Marked(ids, [True] * len(ids))
 
     def decode(self, token_ids: list[int]) -> str:
-        return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return decode(self.tokenizer, token_ids)
 
     def _with_images(self, sequence: Marked, urls: list[str], last: bool) -> Marked:
         """A conversation's last sequence has all its images, and the others its first few."""

@@ -10,6 +10,7 @@ from typing import Any
 from ramet.chat.call_formats import FORMATS, Call, CallFormat, Untyped, typed
 from ramet.chat.dialect import SAMPLE_CALL, Dialect
 from ramet.chat.messages import reasoning_of
+from ramet.chat.template import decode
 from ramet.errors import UserError
 from ramet.rollouts import Message
 
@@ -104,7 +105,7 @@ class ReplyParser:
         return reasoning, answer
 
     def _prompt_end(self, prompt_ids: list[int]) -> str:
-        return self._tokenizer.decode(prompt_ids[-_PROMPT_END:], clean_up_tokenization_spaces=False)
+        return decode(self._tokenizer, prompt_ids[-_PROMPT_END:])
 
     def _split_calls(self, form: CallFormat, text: str, tools: list[Any] | None) -> _Parts:
         """A call that cannot be read stays in the content, as it was written."""
@@ -141,7 +142,7 @@ class ReplyParser:
 
     def _by_response_template(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> _Parts:
         try:
-            prefix = self._tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
+            prefix = decode(self._tokenizer, prompt_ids)
             found = self._tokenizer.parse_response(text, self._response_template, prefix=prefix, tools=tools)
             functions = [call.get("function", call) for call in found.get("tool_calls") or []]
             calls = [_as_json((function["name"], function.get("arguments")), tools) for function in functions]

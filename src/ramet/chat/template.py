@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Collection
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, Protocol
 
 import jinja2
 import jinja2.meta
 
-from ramet.errors import UserError
+from ramet.errors import UserError, did_you_mean
 from ramet.rollouts import Message
 
 _SET_BY_CALLER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
@@ -67,6 +66,10 @@ class JinjaTemplate:
 def refuse_unknown(args: dict[str, Any], known: Collection[str], reader: str) -> None:
     for name in args:
         if name not in known:
-            near = get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else f"It reads: {', '.join(sorted(known)) or 'no argument'}."
-            raise UserError(f"renderer.{name}: {reader} never reads this argument. {hint}")
+            hint = did_you_mean(name, known) or f" It reads: {', '.join(sorted(known)) or 'no argument'}."
+            raise UserError(f"renderer.{name}: {reader} never reads this argument.{hint}")
+
+
+def decode(tokenizer: Any, token_ids: list[int]) -> str:
+    """The exact text, special tokens included."""
+    return tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ramet.errors import UserError
+from ramet.errors import UserError, first_line
 from ramet.text_files import read_text
 
 _NAMES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -30,7 +30,7 @@ def _folder(location: str) -> Path:
     try:
         return Path(snapshot_download(location, allow_patterns=list(_NAMES)))
     except Exception as error:  # the hub client raises a dozen kinds, from several libraries
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        reason = first_line(error)
         raise UserError(
             f"renderer.chat_template: {location} is not a file here, and could not be fetched from the hub: {reason}"
         ) from None

@@ -12,7 +12,7 @@ import numpy as np
 from ramet.dashboard.files import Folder, parse
 from ramet.dashboard.filtering import Filter, holds_text
 from ramet.dashboard.line_index import SLICE_SECONDS, LineIndex
-from ramet.monitor.episode_records import Record
+from ramet.monitor.episode_records import Record, sampled_tokens
 from ramet.monitor.scores import Scoreboard
 from ramet.records import Ints
 
@@ -21,10 +21,6 @@ _WORDS = "kind", "source", "outcome"
 _ROW = np.dtype([*((name, "<i8") for name in _WHOLE + _WORDS), *((name, "<f8") for name in _REAL)])
 _PACKED = struct.Struct(f"<{len(_WHOLE + _WORDS)}q{len(_REAL)}d")
 SEARCHES_KEPT = 4
-
-
-def sampled_tokens(record: Record) -> int:
-    return sum(turn["completion_tokens"] for turn in record["turns"] if not turn["model"])
 
 
 class EpisodeIndex(LineIndex):

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ramet.dashboard.episode_index import EpisodeIndex, sampled_tokens, spread
+from ramet.dashboard.episode_index import EpisodeIndex, spread
 from ramet.dashboard.files import Folder, parse
 from ramet.dashboard.filtering import Filter
 from ramet.dashboard.findings import Finding, eval_findings, training_findings
 from ramet.dashboard.metric_index import MetricIndex
-from ramet.monitor.console import text_of
-from ramet.monitor.episode_records import Record
+from ramet.monitor.episode_records import Record, is_cut_off, sampled_tokens
 from ramet.monitor.present import LIVE
 from ramet.monitor.run_directory import FORMAT
+from ramet.monitor.texts import text_of
 
 Json = dict[str, Any]
 
@@ -175,7 +175,7 @@ def _row(record: Record) -> Json:
     fields = "id", "kind", "source", "step", "outcome", "cause", "reward", "advantage", "seconds"
     return {field: record.get(field) for field in fields} | {
         "tokens": sampled_tokens(record),
-        "cut_off": any(turn["finish_reason"] != "stop" for turn in turns if not turn["model"]),
+        "cut_off": is_cut_off(record),
         "prompt": text_of(asked[-1].get("content"))[:PREVIEW] if asked else "",
         "reply": text_of(replies[-1].get("content"))[:PREVIEW] if replies else "",
     }

@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING, NamedTuple
 
 from ramet.algorithms.config import TeacherConfig
+from ramet.concurrently import alongside
 from ramet.errors import UserError
 from ramet.launch.config import CommandConfig
-from ramet.orchestrate.concurrently import alongside
 from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.endpoint import EndpointSpeaker

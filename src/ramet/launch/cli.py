@@ -9,7 +9,7 @@ from ramet.errors import RunError, UserError
 from ramet.launch.commands import COMMANDS, launch
 from ramet.launch.loader import describe, load_arguments
 from ramet.launch.resuming import Resume
-from ramet.monitor.console import plain
+from ramet.monitor.texts import printable
 
 TOOLS = {
     "serve": "serve a model to OpenAI clients, or as an engine or teacher of a run",
@@ -77,5 +77,5 @@ def _take_resume(arguments: list[str]) -> Resume:
 
 
 def _exit(code: int, message: str) -> NoReturn:
-    print(plain(message).plain, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     sys.exit(code)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ramet.errors import UserError
-from ramet.monitor.console import plain
 from ramet.monitor.episode_records import Record
 from ramet.monitor.json_lines import read_lines
 from ramet.monitor.run_directory import read_run
 from ramet.monitor.tables import table, with_interval
+from ramet.monitor.texts import printable
 from ramet.orchestrate.pairing import Pairing, TaskScores, pair, task_scores
 
 USAGE = """usage: ramet eval compare BASELINE RUN...
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     if not rows:
         raise UserError("\n".join(["The runs share no scored task. Tasks pair by source, id and content.", *notes]))
     header = ["source", "run", "tasks", "baseline", "reward", "difference [95% interval]"]
-    print(plain("\n\n".join([f"Baseline: {first}", table([header, *rows]), "\n".join(notes)])).plain.rstrip())
+    print(printable("\n\n".join([f"Baseline: {first}", table([header, *rows]), "\n".join(notes)])).rstrip())
 
 
 def read_evaluation(argument: str, notes: list[str]) -> tuple[str, dict[str, TaskScores]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ramet.concurrently import alongside
 from ramet.errors import UserError
 from ramet.launch.cluster.couriers import CollectiveCourier, FileCourier
 from ramet.launch.cluster.engine_command import engine_command
@@ -22,7 +23,6 @@ from ramet.launch.local_model import TrainedModel, local_model, trained_origin
 from ramet.launch.sharded_model import ShardedModel
 from ramet.launch.stopping import Stop
 from ramet.monitor.monitor import Monitor
-from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sampler
 from ramet.sample.config import KEY_VARIABLE
 from ramet.sample.remote.client import EngineClient

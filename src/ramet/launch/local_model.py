@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.renderer import Renderer, build_renderer
+from ramet.concurrently import alongside
 from ramet.launch.config import ModelUseConfig, TrainingConfig
 from ramet.model import export, files, load
 from ramet.model.adapter import base_folder
@@ -19,12 +20,11 @@ from ramet.model.config import TrainerModelConfig
 from ramet.model.device import Device
 from ramet.model.image_processor import ImageProcessor
 from ramet.model.kinds import sees_images
-from ramet.orchestrate.concurrently import alongside
 from ramet.records import Sample, StepResult
 from ramet.sample.embedded import EmbeddedSampler
 from ramet.sample.engine import Engine
 from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
-from ramet.train.forward import score_samples, token_budget
+from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
 
 
@@ -58,8 +58,7 @@ class LocalModel:
         self.language_model = load.load_model(name, self._origin, description, device.torch, training, seed, objective)
         if training is None:
             self.language_model.requires_grad_(False)
-        setting = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
-        self._budget = token_budget(setting, device.torch)
+        self._budget = config.training.micro_batch_tokens if isinstance(config, TrainingConfig) else "auto"
         engine = Engine(self.language_model, config.inference, config.context, self.renderer.decode)
         self.sampler = EmbeddedSampler(engine, device)
 

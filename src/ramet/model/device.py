@@ -19,7 +19,7 @@ class Device:
     """All tensor work runs on one thread: the event loop stays free, and there is one team of CPU threads."""
 
     def __init__(self) -> None:
-        self.torch = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        self.torch = default_device()
         self._thread = ThreadPoolExecutor(1, "device")
         if self.torch.type == "cpu":
             keep_freed_memory()
@@ -29,6 +29,10 @@ class Device:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def keep_freed_memory() -> None:

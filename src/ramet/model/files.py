@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ramet.errors import UserError
+from ramet.errors import UserError, first_line
 
 DESCRIPTION = "base"
 """In a checkpoint, the folder with the model's config and tokenizer."""
@@ -70,7 +70,7 @@ def download(name: str, revision: str | None = None) -> Path:
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=_PATTERNS, ignore_patterns=_IGNORED))
     except Exception as error:  # the hub client raises a dozen kinds, from several libraries
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        reason = first_line(error)
         raise UserError(
             f"The model {name} is not a folder here, and could not be fetched from the Hugging Face hub: {reason}\n"
             "Check the name. For a private or gated model, log in with `hf auth login`."

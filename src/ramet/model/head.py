@@ -45,7 +45,7 @@ class Head:
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.fp32 and not _computes_in_fp32(hidden):
+        if self.fp32 and not products.computes_in_fp32(hidden):
             with torch.autocast(hidden.device.type, enabled=False):
                 logits = nn.functional.linear(*self._operands(hidden))
         else:
@@ -68,6 +68,10 @@ class Head:
             if self.fp32
             else (hidden, weight, bias)
         )
+
+
+def chunk_logits(device: torch.device) -> int:
+    return CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS)
 
 
 def _chunks(targets: HeadTargets, size: int) -> Iterator[tuple[slice, slice]]:
@@ -98,7 +102,7 @@ class _ChunkedHead(torch.autograd.Function):
             torch.zeros_like(given, dtype=torch.float32) if learn and needed and given is not None else None
             for given, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // len(weight))
+        size = max(1, chunk_logits(hidden.device) // len(weight))
         scaled = bool((scales != 1).any())
 
         def score_chunk(chunk: slice, span: slice) -> None:  # a function, so that its logits are freed before the next
@@ -148,7 +152,3 @@ def _exclude_the_rest(logits: Tensor, kept: Sequence[NDArray[np.int32]]) -> None
     truncated_rows, rows, ids = (torch.as_tensor(array, device=logits.device) for array in arrays)
     values = logits[rows, ids]
     logits.index_fill_(0, truncated_rows, EXCLUDED_LOGIT).index_put_((rows, ids), values)
-
-
-def _computes_in_fp32(hidden: Tensor) -> bool:
-    return hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)

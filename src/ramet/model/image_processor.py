@@ -13,7 +13,7 @@ import transformers
 from ramet import image_files
 from ramet.chat.images import SAVED_SETTINGS
 from ramet.durable import write_json
-from ramet.errors import UserError
+from ramet.errors import UserError, first_line
 from ramet.model.files import description_folder
 from ramet.records import Image
 
@@ -64,7 +64,7 @@ class ImageProcessor:
         try:
             return getattr(transformers, kind).from_pretrained(self._folder, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
-            reason = (str(error).strip() or repr(error)).splitlines()[0]
+            reason = first_line(error)
             raise UserError(f"The image processor in {self._folder} cannot be loaded: {reason}") from None
 
 

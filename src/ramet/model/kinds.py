@@ -26,3 +26,9 @@ def has_tower(config: Any) -> bool:
 def stock_class(config: Any) -> Any:
     """A model with a vision tower keeps it, so that its export and its adapters have the published names."""
     return AutoModelForImageTextToText if has_tower(config) else AutoModelForCausalLM
+
+
+def head_sizes(text: Any) -> tuple[int, int]:
+    """Of an attention head's keys and of its values, by a text config."""
+    size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return getattr(text, "qk_head_dim", None) or size, getattr(text, "v_head_dim", None) or size

@@ -9,7 +9,7 @@ from ramet.errors import UserError
 from ramet.model.adapter import Adapter
 from ramet.model.attention import IMPLEMENTATION, Layout, OnePath
 from ramet.model.head import Head
-from ramet.model.kinds import has_tower, sees_images, unshared_layers
+from ramet.model.kinds import has_tower, head_sizes, sees_images, unshared_layers
 from ramet.model.mesh import Mesh
 from ramet.model.moe import Routing
 from ramet.model.shard import Shard
@@ -56,9 +56,7 @@ class LanguageModel(nn.Module):
         """By the config, as if every layer kept keys and values."""
         text = self.stock.config.get_text_config()
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        size = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-        size = size or text.hidden_size // text.num_attention_heads
-        return 2 * text.num_hidden_layers * heads * size * self.compute_dtype.itemsize
+        return text.num_hidden_layers * heads * sum(head_sizes(text)) * self.compute_dtype.itemsize
 
     def whole(self, name: str, part: Tensor) -> Tensor:
         """A view of all of weight `name`, or of something shaped like it, given what this rank holds."""

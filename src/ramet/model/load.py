@@ -1,32 +1,25 @@
 """Loading a model and its tokenizer, from a model folder or one of our checkpoints."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
-from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from ramet.errors import UserError
+from ramet.errors import UserError, first_line
 from ramet.model import lora, support, tensor_store
 from ramet.model.adapter import Adapter
-from ramet.model.blocks import checkpoint_activations, compile_blocks
 from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.files import description_folder, is_checkpoint
 from ramet.model.kinds import stock_class
 from ramet.model.language_model import LanguageModel
-from ramet.model.layout import count_experts
+from ramet.model.named_weights import named_weights, under_keys
 from ramet.model.original_names import match_names, original_names
-from ramet.model.packed import swap_linears
-
-logger = logging.getLogger(__name__)
-transformers.logging.disable_progress_bar()
+from ramet.model.training_setup import prepare_for_training
 
 
 def load_config(name: str, folder: Path, seq_len: int) -> Any:
@@ -69,42 +62,6 @@ def load_model(
     return model
 
 
-def prepare_for_training(
-    model: LanguageModel, name: str, folder: Path, options: TrainerModelConfig, objective: Objective, seed: int
-) -> None:
-    routing = model.routing
-    if not routing.layers and count_experts(model.stock.config.to_dict()):
-        logger.warning("The experts of %s are of a kind that ramet does not see, so no MoE option acts on them.", name)
-    routing.configure(options, objective)
-    if objective == "rl" if options.freeze_moe_router == "auto" else options.freeze_moe_router:
-        for layer in routing.layers:
-            layer.router.requires_grad_(False)
-    if options.lora:
-        lora.attach(model.stock, options.lora, seed)
-        model.adapter = Adapter.on(name, folder, options.lora)
-    if model.vision and (options.freeze_vision_tower or options.lora):
-        model.vision.freeze()
-    _speed_up(model, options)
-    if options.ac:
-        checkpoint_activations(model.stock, options.ac)
-
-
-def _speed_up(model: LanguageModel, options: TrainerModelConfig) -> None:
-    model.head.fp32 = options.fp32_lm_head
-    model.flex_attention = options.attn == "auto"
-    for layer in model.routing.layers:
-        layer.experts.backend = options.experts_backend
-    if options.fp8:
-        try:
-            from ramet.model.fp8 import use_fp8
-        except ImportError:
-            raise UserError("fp8 needs torchao: pip install 'ramet[fp8]'") from None
-        use_fp8(model.stock)
-    swap_linears(model)
-    if options.compile:
-        compile_blocks(model.stock)
-
-
 def load_unmerged(checkpoint: Path) -> LanguageModel:
     """A checkpoint's model as its trainer held it, on the CPU."""
     name = str(checkpoint)
@@ -113,26 +70,6 @@ def load_unmerged(checkpoint: Path) -> LanguageModel:
         model = LanguageModel(_from_checkpoint(checkpoint, config))
     model.adapter = Adapter.read(checkpoint)
     return model
-
-
-def checkpoint_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """What a checkpoint holds of the model: every weight, or under LoRA the adapter alone."""
-    return _adapter_only(whole_weights(model)) if model.adapter else whole_weights(model)
-
-
-def whole_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """As `weights`, with each sharded one as a view of the whole."""
-    return {key: model.whole(key.removeprefix("model."), tensor) for key, tensor in weights(model.stock).items()}
-
-
-def weights(stock: Any) -> dict[str, Tensor]:
-    """Under their keys in a checkpoint. A tied weight comes once."""
-    names = {id(tensor): (name, tensor) for name, tensor in reversed(stock.state_dict(keep_vars=True).items())}
-    return {f"model.{name}": tensor.detach() for name, tensor in reversed(names.values())}
-
-
-def _adapter_only(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor for key, tensor in tensors.items() if lora.is_adapter_weight(key)}
 
 
 def _merged_stock(name: str, folder: Path, config: Any) -> Any:
@@ -162,7 +99,7 @@ def _from_checkpoint(folder: Path, config: Any) -> Any:
         stock = stock_class(config).from_config(config, dtype=torch.float32)
         match_names(stock, original_names(folder))
     stock.generation_config = load_generation_config(folder) or stock.generation_config
-    tensor_store.load_into(folder, _adapter_only(weights(stock)) if adapter else weights(stock))
+    tensor_store.load_into(folder, under_keys(named_weights(stock), adapter_only=adapter is not None))
     return stock
 
 
@@ -176,5 +113,5 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
-        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        reason = first_line(error)
         raise UserError(f"The model {name} could not be loaded: {reason}") from None

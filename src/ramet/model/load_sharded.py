@@ -15,11 +15,13 @@ from ramet.model.files import is_checkpoint
 from ramet.model.kinds import stock_class, unshared_layers
 from ramet.model.language_model import LanguageModel
 from ramet.model.mesh import Mesh
+from ramet.model.named_weights import under_keys, whole_weights
 from ramet.model.norms import swap_norms
 from ramet.model.original_names import match_names, original_names
 from ramet.model.shard import local
 from ramet.model.sharding import shard_model
 from ramet.model.shrink import shrunken
+from ramet.model.training_setup import prepare_for_training
 from ramet.model.weight_stream import stream_weights
 
 
@@ -41,7 +43,7 @@ def load_sharded(
     model = LanguageModel(stock)
     if mesh.ep_group and not model.routing.layers:
         raise UserError(f"The experts of {name} are of a kind that cannot be shared out. Set ep = 1.")
-    load.prepare_for_training(model, name, folder, training, objective, seed)
+    prepare_for_training(model, name, folder, training, objective, seed)
     shard_model(model, mesh)
     model.to_empty(device=mesh.device)
     with torch.no_grad(), load.naming(name):
@@ -53,7 +55,7 @@ def load_sharded(
 
 
 def _fill(model: LanguageModel, model_name: str, folder: Path, seed: int) -> None:
-    weights = {key.removeprefix("model."): tensor for key, tensor in load.whole_weights(model).items()}
+    weights = whole_weights(model)
     adapter = {name: weight for name, weight in weights.items() if lora.is_adapter_weight(name)}
     base = {name: weight for name, weight in weights.items() if name not in adapter}
 
@@ -64,7 +66,7 @@ def _fill(model: LanguageModel, model_name: str, folder: Path, seed: int) -> Non
 
     missing = set(weights)
     if is_checkpoint(folder):
-        tensor_store.load_into(folder, {f"model.{name}": weight for name, weight in base.items()})
+        tensor_store.load_into(folder, under_keys(base))
         match_names(model.stock, original_names(folder))
         missing = set(adapter)
     for name, value in values():

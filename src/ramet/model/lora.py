@@ -31,9 +31,8 @@ class LoraLinear(PackedLinear):
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
         low_rank = nn.functional.linear(rows, self.lora_A)
-        output = torch.addmm(
-            super().forward(input).reshape(-1, self.out_features), low_rank, self.lora_B.T, alpha=self.scale
-        )
+        base = super().forward(input)  # not `rows`: stacked siblings share a product only if they get the same tensor
+        output = torch.addmm(base.reshape(-1, self.out_features), low_rank, self.lora_B.T, alpha=self.scale)
         return output.view(*input.shape[:-1], self.out_features)
 
 

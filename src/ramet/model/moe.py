@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -69,6 +71,10 @@ class Routing:
     def taken(self) -> Tensor:
         """The routes of the latest forward pass."""
         return torch.stack([layer.experts.chosen for layer in self.layers], dim=1)
+
+    def recording(self) -> NDArray[np.int16]:
+        """Those routes as a sample holds them: sorted, so that equal ones compare equal."""
+        return self.taken().sort().values.short().cpu().numpy()
 
     @torch.compiler.disable
     def _route(self, layer: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

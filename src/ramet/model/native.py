@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ramet.errors import first_line
+
 logger = logging.getLogger(__name__)
 
 TARGETS = {"AVX2": "-mavx2 -mfma -DLANES=8", "AVX512": "-mavx512f -mfma -DLANES=16"}
@@ -37,7 +39,7 @@ def library() -> ctypes.CDLL | None:
     try:
         return build(target)
     except (OSError, subprocess.SubprocessError) as error:
-        why = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        why = first_line(getattr(error, "stderr", None) or error)
         logger.warning("Sampling would be faster with gcc installed. The kernels did not compile: %s", why)
         return None
 

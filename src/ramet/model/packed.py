@@ -39,6 +39,11 @@ class Packed:
         self._input: Tensor | None = None
         self._waiting: dict[PackedLinear, Tensor] = {}
 
+    @property
+    def is_trained(self) -> bool:
+        weights = (weight for layer in self.layers for weight in (layer.weight, layer.bias) if weight is not None)
+        return any(weight.requires_grad for weight in weights)
+
     def output_of(self, layer: PackedLinear, input: Tensor) -> Tensor:
         if len(self.layers) == 1:
             return self._product(input)
@@ -85,12 +90,8 @@ def drop_copies(model: LanguageModel) -> None:
 def drop_trained_copies(model: LanguageModel) -> None:
     """Before an update: those copies are about to be out of date, and the trainer can use their memory."""
     for module in model.modules():
-        if isinstance(module, PackedLinear) and module.packed:
-            layers = module.packed.layers
-            if any(
-                weight.requires_grad for layer in layers for weight in (layer.weight, layer.bias) if weight is not None
-            ):
-                module.packed = None
+        if isinstance(module, PackedLinear) and module.packed and module.packed.is_trained:
+            module.packed = None
 
 
 def _multiplied_together(parent: nn.Module) -> Iterator[list[PackedLinear]]:

@@ -17,18 +17,16 @@ SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NOT_PLAIN_LORA = "use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"
 
 
-def write_adapter(adapter: Adapter, tensors: dict[str, Tensor], folder: Path, dtype: str) -> None:
-    """`tensors` are under their keys in a checkpoint."""
-    settings, stored = as_peft(adapter, tensors)
+def write_adapter(adapter: Adapter, factors: dict[str, Tensor], folder: Path, dtype: str) -> None:
+    settings, stored = as_peft(adapter, factors)
     folder.mkdir(exist_ok=True)
     write_json(folder / SETTINGS, settings)
     stored = {name: tensor.to("cpu", getattr(torch, dtype)).contiguous() for name, tensor in stored.items()}
     save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
 
 
-def as_peft(adapter: Adapter, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def as_peft(adapter: Adapter, factors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The content of its two files."""
-    factors = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

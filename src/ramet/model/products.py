@@ -37,7 +37,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _by_onednn(left, right.T):  # it cannot add in place
         for part, left_part in zip(total.split(BLOCK_ROWS), left.split(BLOCK_ROWS), strict=True):
             part += onednn_linear(left_part, right.T)
-    elif right.dtype == torch.float32 and not torch.is_autocast_enabled(right.device.type):
+    elif computes_in_fp32(right):
         total.addmm_(left, right)
     else:
         total += left.to(right.dtype) @ right
@@ -46,6 +46,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Has no gradient. `weight` may be packed, or a transposed view."""
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+def computes_in_fp32(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and not torch.is_autocast_enabled(tensor.device.type)
 
 
 @cache

@@ -1,16 +1,23 @@
-"""Reading a published checkpoint one weight at a time, under the names and shapes that the model has in memory."""
+"""Weights a few at a time, from a published checkpoint's names and shapes to the model's own, and back."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
+from ramet.model import lora
+from ramet.model.language_model import LanguageModel
+from ramet.model.named_weights import whole_weights
 from ramet.model.original_names import Match, match_names, stored_tensors
+from ramet.model.shard import gathered
 
 Readers = Mapping[str, Callable[[], Tensor]]
 """By a published checkpoint's names."""
@@ -38,3 +45,23 @@ def converted(stock: Any, readers: Readers, matches: Mapping[str, Match]) -> Ite
 def read_tensor(file: Path, name: str) -> Tensor:
     with safe_open(file, "pt") as stored:  # opened each time, so that the file's pages do not pile up in this process
         return stored.get_tensor(name)
+
+
+def original_layers(
+    model: LanguageModel, dtype: torch.dtype, stays_fp32: Callable[[str, Tensor], bool] = lambda *_: False
+) -> Iterator[dict[str, Tensor]]:
+    """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
+    strict = model.stock._keep_in_fp32_modules_strict or ()  # such as the bias that decides between experts
+
+    def cast(name: str, tensor: Tensor) -> Tensor:
+        stays = not tensor.is_floating_point() or stays_fp32(name, tensor) or any(re.search(p, name) for p in strict)
+        return tensor if stays else tensor.to(dtype)
+
+    def published(layer: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        # Cast first, which halves what is gathered, unless an adapter is still to be added.
+        whole = {name: gathered(tensor if model.adapter else cast(name, tensor)) for name, tensor in layer}
+        merged = {name: cast(name, tensor) for name, tensor in lora.merged(model.stock, whole).items()}
+        return revert_weight_conversion(model.stock, merged)
+
+    named = whole_weights(model).items()
+    return (published(layer) for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]))

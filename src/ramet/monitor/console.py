@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ramet.monitor.tables import with_interval
+from ramet.monitor.texts import marked, printable, text_of
 from ramet.records import Group, Metrics
 
 STEP_COLUMNS = {
@@ -24,12 +25,10 @@ STEP_COLUMNS = {
 }
 SAMPLE_REPLIES = 5
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
 
 def plain(text: str, style: str = "") -> Text:
     """Text from a model or a user, in which neither markup nor terminal escapes act."""
-    return Text(_CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)
+    return Text(printable(text), style=style)
 
 
 class ConsoleView(logging.Handler):
@@ -74,9 +73,8 @@ class ConsoleView(logging.Handler):
 
     def row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
         self.say(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
-        shown = [(text if len(text) < 600 else f"{text[:300]} … {text[-300:]}", trained) for text, trained in pieces]
-        marked = (plain(f"⟦{text}⟧", "green") if trained else plain(text, "dim") for text, trained in shown)
-        self.say(Text.assemble(*marked, "\n"))
+        shown = (plain(marked(text, trained), "green" if trained else "dim") for text, trained in pieces)
+        self.say(Text.assemble(*shown, "\n"))
 
     def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
         """The first and last scores, some of the latest replies, and where the model is."""
@@ -111,10 +109,3 @@ def _scores(metrics: Metrics) -> dict[str, str]:
             ends = (f"{key.rpartition('/')[0]}/interval/{end}" for end in ("low", "high"))
             scores[key] = with_interval(value, [metrics[end] for end in ends if end in metrics])
     return scores
-
-
-def text_of(content: Any) -> str:
-    """Of a message."""
-    if isinstance(content, list):
-        return "".join(str(part.get("text", "[image] ")) if isinstance(part, dict) else str(part) for part in content)
-    return "" if content is None else str(content)

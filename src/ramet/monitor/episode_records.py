@@ -95,6 +95,14 @@ def episode_record(step: int | None, group: Group, episode: Episode, token_texts
     }
 
 
+def sampled_tokens(record: Record) -> int:
+    return sum(turn["completion_tokens"] for turn in record["turns"] if not turn["model"])
+
+
+def is_cut_off(record: Record) -> bool:
+    return any(turn["finish_reason"] != "stop" for turn in record["turns"] if not turn["model"])
+
+
 def _cut(value: Any) -> Any:
     if isinstance(value, str) and len(value) > MAX_TEXT:
         if value.startswith("data:image/"):

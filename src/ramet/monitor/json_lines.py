@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ramet.durable import sync
+from ramet.durable import draft_of, sync
 from ramet.errors import UserError
 from ramet.json_values import encode
 
@@ -62,7 +62,7 @@ class JsonLines:
 
     def retain(self, wanted: Callable[[dict[str, Any]], bool], leftovers: Path) -> int:
         """Move the other lines, and a half-written one, to `leftovers`, and count them. A kill here loses nothing."""
-        draft, moved = self.path.with_name(f".{self.path.name}.draft"), 0
+        draft, moved = draft_of(self.path), 0
         with self.path.open("rb") as file, draft.open("wb") as kept, leftovers.open("wb") as others:
             for line in file:
                 stays = line.endswith(b"\n") and wanted(json.loads(line))

@@ -11,7 +11,6 @@ from ramet.durable import replace_text
 from ramet.json_values import as_json, encode
 from ramet.monitor import destinations
 from ramet.monitor.config import HEARTBEAT_VARIABLE, ReportingConfig
-from ramet.monitor.console import ConsoleView
 from ramet.monitor.episode_records import Record, TokenTexts, episode_record, token_texts_by
 from ramet.monitor.json_lines import JsonLines, read_lines
 from ramet.monitor.present import LIVE, Present
@@ -39,6 +38,8 @@ class _LogFile(logging.FileHandler):
 
 class Monitor:
     def __init__(self, run: RunDirectory, config: ReportingConfig) -> None:
+        from ramet.monitor.console import ConsoleView  # brings in rich, which `--help` and a dry run do without
+
         self.run, self._config = run, config
         self.log = Path(f"{run.log_stem}.launcher.log")
         self.console, self.present, self.pulse = ConsoleView(), Present(), Pulse()

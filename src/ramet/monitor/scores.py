@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ramet.monitor.episode_records import Record
+from ramet.monitor.episode_records import Record, is_cut_off
 from ramet.monitor.intervals import mean_interval
 from ramet.records import Metrics
 
@@ -85,7 +85,7 @@ class Scoreboard:
         self._models[record["model"]] += 1
         if record["outcome"] != "ok":
             self._causes[record["cause"] or record["outcome"]] += 1
-        self._cut_off += any(turn["finish_reason"] != "stop" for turn in record["turns"] if not turn["model"])
+        self._cut_off += is_cut_off(record)
         self._seconds, self._longest = self._seconds + record["seconds"], max(self._longest, record["seconds"])
         for turn in record["turns"]:
             for key in ("prompt_tokens", "completion_tokens"):

@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from ramet.concurrently import together
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.scores import Scoreboard, as_metrics
-from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Draw, Source
 from ramet.orchestrate.source_config import EvalSources

@@ -8,11 +8,11 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+from ramet.concurrently import together
 from ramet.env.attempt import Attempt
 from ramet.env.gateway import Gateway
 from ramet.env.pool import WORKER_CAUSES
 from ramet.env.wire import Chat, Ending, Job, Rollout, ScoreGroup
-from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.conversation import Conversation, Voice, keyed_seed
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.health import SourceHealth

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ramet.concurrently import together
 from ramet.env.pool import WorkerPool
 from ramet.env.tasks import task_hash
 from ramet.errors import UserError
 from ramet.orchestrate import selection
-from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.source_config import SourceConfig
 from ramet.records import Ints, Kind
 from ramet.rollouts import Task

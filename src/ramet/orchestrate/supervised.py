@@ -48,12 +48,14 @@ class Feed:
             batch.rows["cut"] += bool(samples) and any(any(s.trained[self.config.seq_len :]) for s in sequences)
         return batch
 
-    def preview(self) -> tuple[str, list[tuple[str, bool]]]:
-        """Where the first row is from, and its text in pieces, each with whether it is trained."""
-        example = self.examples.at(0, 0)
-        tokens = [pair for s in self._render(example)[-1:] for pair in zip(s.token_ids, s.trained, strict=True)]
-        runs = groupby(tokens[: self.config.seq_len], key=lambda pair: pair[1])
-        return example.origin, [(self._renderer.decode([token for token, _ in run]), trained) for trained, run in runs]
+    def preview(self, number: int = 0) -> tuple[str, list[tuple[str, bool]]]:
+        """Where a row is from, and its last trained sequence in pieces, each with whether it is trained."""
+        example = self.examples.at(0, number)
+        samples = [self._cut(sequence) for sequence in self._render(example)]
+        sample = ([sample for sample in samples if len(sample.targets)] or samples)[-1]
+        trained = set(sample.targets["index"].tolist())
+        runs = groupby(enumerate(sample.token_ids.tolist()), key=lambda pair: pair[0] in trained)
+        return example.origin, [(self._renderer.decode([token for _, token in run]), is_so) for is_so, run in runs]
 
     def _render(self, example: Example) -> list[Marked]:
         if example.token_ids is not None:

@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 
+from ramet.concurrently import task_group, together
 from ramet.monitor.monitor import Monitor
 from ramet.monitor.scores import Scoreboard, Summary
-from ramet.orchestrate.concurrently import task_group, together
 from ramet.orchestrate.ledger import Ledger
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Draw, Source

@@ -11,8 +11,9 @@ from ramet.model.language_model import LanguageModel
 from ramet.records import Request
 from ramet.sample.cache import PrefixCache
 from ramet.sample.config import EngineConfig
+from ramet.sample.draw import Drawn
 from ramet.sample.path_runner import PathRunner
-from ramet.sample.runner import Drawn, Runner
+from ramet.sample.runner import Runner
 from ramet.sample.scheduler import Job, Plan, Scheduler
 
 CPU_CACHE_BYTES = 2**30
@@ -99,9 +100,12 @@ class Engine:
         return any(stop in tail for stop in stops)
 
 
+def default_cache_bytes(device: torch.device) -> int:
+    return CPU_CACHE_BYTES if device.type == "cpu" else torch.cuda.get_device_properties(device).total_memory // 5
+
+
 def _default_capacity(model: LanguageModel) -> int:
-    on_cpu = model.device.type == "cpu"
-    budget = CPU_CACHE_BYTES if on_cpu else torch.cuda.get_device_properties(model.device).total_memory // 5
+    budget = default_cache_bytes(model.device)
     if not model.shares_prefixes:
         return budget // model.cache_bytes_per_token
     probe = Runner(model, capacity=1)

@@ -1,12 +1,12 @@
 """Running a plan through a model that cannot share prefixes: a request at a time, each on a stock cache of its own."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ramet.model.attention import OnePath
 from ramet.model.language_model import LanguageModel
-from ramet.sample.runner import Drawn, draw, sight_of_jobs
+from ramet.sample.draw import Drawn, draw
+from ramet.sample.runner import sight_of_jobs
 from ramet.sample.scheduler import Job, Plan
 
 
@@ -28,6 +28,5 @@ class PathRunner:
         sight = sight_of_jobs([(job, start, len(job.tokens))])
         logits = model(tokens, positions, path, lambda head, hidden: head.logits(hidden[-1:]), sight)
         if model.routing.recorded:
-            taken = model.routing.taken().sort().values.cpu().numpy().astype(np.int16)
-            job.routes.extend(taken[len(job.routes) - start :])
+            job.routes.extend(model.routing.recording()[len(job.routes) - start :])
         return logits

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Literal
 
 import numpy as np
 import torch
@@ -17,26 +16,12 @@ from ramet.model.head import HeadTargets, Scores, TokenLoss
 from ramet.model.language_model import LanguageModel
 from ramet.model.sight import sight_of
 from ramet.records import Sample
-from ramet.train.balance import own_forests, own_span, pack_for
+from ramet.train.balance import own_forests, own_span
+from ramet.train.budget import Budget, forests_for
 from ramet.train.forest import Forest
 
-LONG_PATH_ROOM = {"cpu": 1.5}
-"""Under `auto`, a forest may be this many times the longest path, where that spares a long prompt's repeats."""
 
-
-def token_budget(setting: int | Literal["auto"], device: torch.device) -> int:
-    """Forest tokens per forward pass."""
-    if setting != "auto":
-        return setting
-    return 1280 if device.type == "cpu" else 8192
-
-
-def forests_for(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[Forest]:
-    """Under a budget of 0 each path stands alone, with the samples that lie along it."""
-    return pack_for(samples, budget if model.shares_prefixes else 0, model.mesh.data_ranks)
-
-
-def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: int) -> list[NDArray[np.float32]]:
+def score_samples(model: LanguageModel, samples: Sequence[Sample], budget: Budget) -> list[NDArray[np.float32]]:
     """The log-probability of each sample's targets, at their temperature and over their kept sets. No gradient."""
     bounds = list(accumulate((len(sample.targets) for sample in samples), initial=0))
     logprobs = torch.zeros(bounds[-1], device=model.device)

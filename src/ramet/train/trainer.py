@@ -17,13 +17,13 @@ from ramet.errors import RunError
 from ramet.model import tensor_store
 from ramet.model.config import Objective
 from ramet.model.language_model import LanguageModel
-from ramet.model.load import checkpoint_weights
+from ramet.model.named_weights import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
 from ramet.train.balance import own_forests
+from ramet.train.budget import forests_for, token_count
 from ramet.train.config import IPOConfig, TrainerConfig, TrainingOptions
 from ramet.train.expert_load import ExpertLoad
-from ramet.train.forest import Forest
-from ramet.train.forward import LONG_PATH_ROOM, forests_for, score_forest, token_budget
+from ramet.train.forward import score_forest
 from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import build_rl_loss
 from ramet.train.schedule import learning_rate
@@ -45,7 +45,7 @@ class ForestTrainer:
         self.parameters, self.optimizer = self.updater.parameters, self.updater.optimizer
         self.total_steps: int | None = None
         """The run's last step. A schedule that decays needs it before the first."""
-        self.budget = token_budget(config.micro_batch_tokens, model.device)
+        self.budget = config.micro_batch_tokens
         self._peak_lr = config.optim.lr_for(objective)
         self._rl_loss = build_rl_loss(config.loss if isinstance(config, TrainerConfig) else IPOConfig())
         self._utilisation, self._speed = Utilisation(model), Metrics()
@@ -68,7 +68,7 @@ class ForestTrainer:
     def backward(self, samples: Sequence[Sample]) -> Metrics:
         """Add the gradient of the samples' loss to the parameters."""
         loss, load, mesh = StepLoss(self._rl_loss, samples), ExpertLoad(self.model), self.model.mesh
-        started, forests = time.perf_counter(), self._forests(loss.samples)
+        started, forests = time.perf_counter(), forests_for(self.model, loss.samples, self.budget)
         seeing = any(forest.has_images for forest in forests)
         sums: Metrics = defaultdict(float)
         for forest in own_forests(forests, mesh):
@@ -88,7 +88,7 @@ class ForestTrainer:
                 metrics[key] += value
         return {
             "tokens/flat": sum(len(sample.token_ids) for sample in samples),
-            "tokens/computed": _token_count(forests),
+            "tokens/computed": token_count(forests),
             "tokens/trained": loss.trained_tokens,
             **metrics,
             **load.metrics(),
@@ -103,26 +103,8 @@ class ForestTrainer:
         tensor_store.load_into(checkpoint, checkpoint_weights(self.model))
         self.updater.load(checkpoint)
 
-    def _forests(self, samples: Sequence[Sample]) -> list[Forest]:
-        ranks = self.model.mesh.data_ranks
-        forests = forests_for(self.model, samples, self.budget)
-        if len(forests) <= ranks or self.config.micro_batch_tokens != "auto":
-            return forests
-        # Every forest but the first shares the memory with the gradient.
-        forests = forests_for(self.model, samples, budget := int(0.9 * self.budget))
-        longest = max(len(sample.token_ids) for sample in samples)
-        if (room := int(LONG_PATH_ROOM.get(self.model.device.type, 0) * longest)) > budget:
-            larger = forests_for(self.model, samples, room)
-            if _token_count(larger) < 0.75 * _token_count(forests):
-                return larger
-        return forests
-
     def _count_non_finite(self, step: int) -> None:
         self._non_finite_streak += 1
         if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
             raise RunError(f"The gradient was not finite at {MAX_NON_FINITE_STREAK} steps in a row, up to step {step}.")
         logger.warning("Step %d is skipped: its gradient is not finite.", step)
-
-
-def _token_count(forests: list[Forest]) -> int:
-    return sum(len(forest.tokens) for forest in forests)

@@ -7,8 +7,10 @@ from functools import cache
 import numpy as np
 import torch
 
+from ramet.model.kinds import head_sizes
 from ramet.model.language_model import LanguageModel
 from ramet.records import Metrics
+from ramet.train.budget import token_count
 from ramet.train.forest import Forest
 
 PEAK_TFLOPS = {"A100": 312, "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "L40S": 362}
@@ -28,9 +30,7 @@ class Utilisation:
             if weight.ndim > 1 and weight not in looked_up
         )
         self._per_row = _flops(model.head.linear.weight)
-        size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        sizes = (getattr(text, "qk_head_dim", None) or size) + (getattr(text, "v_head_dim", None) or size)
-        self._per_pair = 6 * text.num_attention_heads * sizes
+        self._per_pair = 6 * text.num_attention_heads * sum(head_sizes(text))
         window = getattr(text, "sliding_window", None)
         kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
         attending = [kind for kind in kinds if "attention" in kind and "linear" not in kind]
@@ -47,8 +47,10 @@ class Utilisation:
         if not forests:
             return {}
         peak = _peak(self._model.device, self._model.compute_dtype) * self._model.mesh.layout.ranks
-        tokens = sum(len(forest.tokens) for forest in forests)
-        return {"perf/mfu": self.flops(forests) / seconds / peak, "perf/tokens_per_second": tokens / seconds}
+        return {
+            "perf/mfu": self.flops(forests) / seconds / peak,
+            "perf/tokens_per_second": token_count(forests) / seconds,
+        }
 
 
 def _flops(weight: torch.Tensor) -> int:

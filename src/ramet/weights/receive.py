@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ramet.errors import UserError
-from ramet.model import load, lora, packed, peft_files
+from ramet.model import lora, packed, peft_files
 from ramet.model.config import LoraConfig
 from ramet.model.language_model import LanguageModel
+from ramet.model.named_weights import named_weights
 from ramet.model.original_names import Match, match_names, stored_tensors
 from ramet.model.weight_stream import Readers, converted, read_tensor
 from ramet.weights.link import Link, Meeting
@@ -115,7 +116,7 @@ class Receiver:
     @cached_property
     def _shapes(self) -> Shapes:
         """By published name."""
-        weights = {key.removeprefix("model."): t.to("meta") for key, t in load.weights(self._model.stock).items()}
+        weights = {name: weight.to("meta") for name, weight in named_weights(self._model.stock).items()}
         base = {name: weight for name, weight in weights.items() if not lora.is_adapter_weight(name)}
         return {name: tensor.shape for name, tensor in revert_weight_conversion(self._model.stock, base).items()}
 

@@ -11,9 +11,11 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ramet.model import export, load, lora, peft_files
+from ramet.model import lora, peft_files
 from ramet.model.language_model import LanguageModel
-from ramet.model.shard import gathered
+from ramet.model.named_weights import gathered_adapter
+from ramet.model.weight_files import write_shards
+from ramet.model.weight_stream import original_layers
 from ramet.weights.link import Link, Meeting, open_store
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ class Sender:
 
     def write(self, folder: Path) -> str | None:
         """As safetensors under the published names, or under LoRA as peft's files. Returns why it could not."""
-        model, factors = self._model, self._factors()
+        model, factors = self._model, gathered_adapter(self._model)
         layers, failure = iter(()) if model.adapter else self._layers(), None
         try:
             if not model.mesh.rank:
@@ -36,7 +38,7 @@ class Sender:
                     peft_files.write_adapter(model.adapter, factors, folder, "float32")
                 else:
                     model.stock.config.save_pretrained(folder)
-                    export.write_shards(model, self._under_every_name(layers), folder)
+                    write_shards(model, self._under_every_name(layers), folder)
         except (OSError, SafetensorError) as error:
             failure = str(error)
         deque(layers, maxlen=0)  # so that the ranks stay in step, and can still save
@@ -50,7 +52,7 @@ class Sender:
 
     def broadcast(self, meeting: Meeting) -> None:
         """An engine's failure is no failure of the trainer: the launcher hears of it from the engines."""
-        model, factors = self._model, self._factors()
+        model, factors = self._model, gathered_adapter(self._model)
         settings, tensors = peft_files.as_peft(model.adapter, factors) if model.adapter else (None, None)
         layers = iter([tensors]) if tensors else self._layers()
         if not model.mesh.rank:
@@ -71,10 +73,6 @@ class Sender:
             logger.warning("The broadcast to the engines failed: %s", error)
             self._link = None
 
-    def _factors(self) -> dict[str, Tensor]:
-        adapter = load.checkpoint_weights(self._model) if self._model.adapter else {}
-        return {key: gathered(tensor) for key, tensor in adapter.items()}
-
     def _under_every_name(self, layers: Iterator[dict[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """vLLM keeps a packed copy of a tied head on a CPU, and renews it only if the update names the head."""
         tied = self._model.stock.all_tied_weights_keys
@@ -84,7 +82,7 @@ class Sender:
 
     def _layers(self) -> Iterator[dict[str, Tensor]]:
         """Matrices go in the dtype that they are multiplied in. Vectors and routers may be needed in fp32."""
-        return export.original_layers(
+        return original_layers(
             self._model,
             self._model.compute_dtype,
             lambda name, tensor: tensor.ndim < 2 or bool(lora.ROUTER.search(name)),

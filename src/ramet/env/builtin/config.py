@@ -1,12 +1,11 @@
 """The built-in environments' names, and the `env.args` of each."""
 
 from collections import Counter
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from ramet.errors import UserError
+from ramet.errors import UserError, did_you_mean
 from ramet.options import ImportPath, Location, Options
 
 ANSWER_CHECKS = ("exact", "math")
@@ -119,7 +118,3 @@ def find_builtin(env_id: str) -> Builtin:
             f"The built-in ones are: {', '.join(BUILTINS)}. Name your own as 'file.py:name' or 'module:name'."
         )
     return BUILTINS[env_id]
-
-
-def did_you_mean(word: str, valid: list[str]) -> str:
-    return "".join(f" Did you mean {match!r}?" for match in get_close_matches(word, valid, n=1))

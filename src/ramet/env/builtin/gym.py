@@ -5,11 +5,11 @@ from dataclasses import fields
 from typing import Any, cast
 
 from ramet.env.builtin.answers import final_text
-from ramet.env.builtin.config import TASKS_PER_SEED, ReasoningGymArgs, did_you_mean
+from ramet.env.builtin.config import TASKS_PER_SEED, ReasoningGymArgs
 from ramet.env.builtin.extras import import_extra
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
-from ramet.errors import UserError
+from ramet.errors import UserError, did_you_mean
 from ramet.rollouts import Result, Task
 
 _DISTINCT_SEEDS = 4289

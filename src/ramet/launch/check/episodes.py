@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ramet.algorithms.base import plays, trained_turns
 from ramet.algorithms.config import AlgorithmConfig, OPDConfig, OPSDConfig, SFTDistillationConfig
+from ramet.concurrently import together
 from ramet.errors import RunError, UserError
 from ramet.launch.cast import Cast
 from ramet.launch.check.report import Finding, Report, judged, skipped
 from ramet.launch.config import RLConfig
 from ramet.launch.local_model import LocalModel
 from ramet.launch.rl import cast_player, train_sources
-from ramet.orchestrate.concurrently import together
 from ramet.orchestrate.player import Player
 from ramet.orchestrate.source import Source, started
 from ramet.orchestrate.statistics import why_no_signal

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ramet.errors import UserError
-from ramet.model import head, load, lora
+from ramet.model import head, lora
 from ramet.model.blocks import blocks
 from ramet.model.config import Objective, TrainerModelConfig
 from ramet.model.kinds import stock_class
 from ramet.model.language_model import LanguageModel, compute_dtype
 from ramet.model.layout import RankLayout
+from ramet.model.training_setup import prepare_for_training
 from ramet.train.config import OptimizerConfig
 from ramet.train.muon import hidden_matrices
 
@@ -37,7 +38,7 @@ class Footprint:
         self._experts = {weight for layer in model.routing.layers for weight in layer.experts.parameters()}
         if options:
             # The adapter is attached apart, since recording its base would read every weight file.
-            load.prepare_for_training(model, "", Path(), options.model_copy(update={"lora": None}), objective, seed=0)
+            prepare_for_training(model, "", Path(), options.model_copy(update={"lora": None}), objective, seed=0)
             if options.lora:
                 lora.attach(stock, options.lora, seed=0)
         self._trained = [weight for weight in stock.parameters() if weight.requires_grad]
@@ -66,8 +67,7 @@ class Footprint:
         if ac := self._options.ac:
             recomputed = kept[:: ac.freq]
             kept += [max(recomputed) - sum(recomputed), len(recomputed) * tokens * self._text.hidden_size * FP32]
-        chunk = head.CHUNK_LOGITS.get(self._device.type, head.ACCELERATOR_CHUNK_LOGITS)
-        return sum(kept) + 2 * FP32 * min(chunk, tokens * self._text.vocab_size)
+        return sum(kept) + 2 * FP32 * min(head.chunk_logits(self._device), tokens * self._text.vocab_size)
 
     def gathered(self, layout: RankLayout) -> int:
         """Whole under sharding: what is outside the blocks, a block with its gradient, and the block after it."""

@@ -76,7 +76,7 @@ def _one_at_a_time(model: LanguageModel, samples: list[Sample]) -> tuple[list[Sa
             with torch.autocast(model.device.type, model.compute_dtype, enabled=model.compute_dtype != torch.float32):
                 logits = model.stock(input_ids=tokens[None], use_cache=False).logits[0, at - 1]
             logprobs = logits.float().log_softmax(-1).gather(1, tokens[at, None])[:, 0]
-            routes = model.routing.taken().sort().values.short().cpu().numpy() if model.routing.layers else None
+            routes = model.routing.recording() if model.routing.layers else None
             (-logprobs.sum() / count).backward()
             routed.append(replace(sample, routes=routes))
             found.append(logprobs.detach().cpu().numpy())

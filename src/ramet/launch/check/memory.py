@@ -10,8 +10,8 @@ from ramet.model import files, load
 from ramet.model.config import TrainerModelConfig
 from ramet.model.host_memory import total_host_memory
 from ramet.model.layout import RankLayout, plan_layout
-from ramet.sample.engine import CPU_CACHE_BYTES
-from ramet.train.forward import LONG_PATH_ROOM, token_budget
+from ramet.sample.engine import default_cache_bytes
+from ramet.train.budget import largest_forest
 
 NAME = "memory"
 GB = 10**9
@@ -64,10 +64,7 @@ class Memory:
 
     def _of_a_run(self) -> dict[str, int]:
         config, layout = self._config, self._layout
-        budget = token_budget(config.training.micro_batch_tokens, self._device)
-        tokens = max(config.context, min(budget, self._batch_size * config.context))  # a long sequence runs alone
-        if config.training.micro_batch_tokens == "auto" and self._batch_size > 1:
-            tokens = max(tokens, int(LONG_PATH_ROOM.get(self._device.type, 0) * config.context))
+        tokens = largest_forest(config.training.micro_batch_tokens, self._device, self._batch_size, config.context)
         parts = self._of_a_rank(tokens // layout.cp)
         if self._on_cpu or not config.training_model.optim_cpu_offload:
             parts["optimizer state"] = self._model.optimizer_state(config.training.optim) // layout.shard_group
@@ -99,8 +96,7 @@ class Memory:
     def _cache(self, model: Footprint) -> int:
         config, tokens = self._config, self._config.inference.kv_cache_tokens
         if tokens == "auto":
-            budget = CPU_CACHE_BYTES if self._on_cpu else self._capacity // 5
-            tokens = max(config.context, budget // model.cache_per_token)
+            tokens = max(config.context, default_cache_bytes(self._device) // model.cache_per_token)
         if self._on_cpu and model is self._model and isinstance(config, RLConfig):
             # A page that is never written takes no memory, and an update frees the slots that no episode holds.
             tokens = min(tokens, (config.orchestrator.max_off_policy_steps + 1) * self._batch_size * config.context)

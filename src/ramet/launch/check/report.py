@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ramet.errors import RunError
-from ramet.monitor.console import plain
+from ramet.monitor.texts import printable
 
 INDENT = " " * 9
 
@@ -37,7 +37,7 @@ class Report:
         self.findings: list[Finding] = []
 
     def say(self, text: str) -> None:
-        print(plain(text).plain, flush=True)
+        print(printable(text), flush=True)
 
     def add(self, *findings: Finding) -> None:
         for finding in findings:

@@ -1,20 +1,18 @@
 """The first rows of an SFT run, as the trainer would get them."""
 
 from collections import Counter
-from itertools import groupby
 
 from ramet.chat.renderer import Renderer
 from ramet.data.examples import open_examples
 from ramet.launch.check.report import Finding, Report, judged
 from ramet.launch.config import SFTConfig
 from ramet.launch.sft import FAKE_VOCABULARY
+from ramet.monitor.texts import marked
 from ramet.orchestrate.supervised import Feed
 from ramet.records import Sample
 
 ROWS = 512
 SHOWN_ROWS = 2
-SHOWN_CHARACTERS = 200
-"""At each end of a long passage."""
 LIMITS = {"cut": 0.1, "dropped": 0.05}
 ADVICE = {
     "cut": "A cut row loses the end of its reply, and so does not teach the model to stop. Raise data.seq_len.",
@@ -34,7 +32,8 @@ def check_rows(config: SFTConfig, renderer: Renderer, report: Report) -> list[Sa
         firsts |= dict.fromkeys(fates, origin)
         if row.samples and config.data.type != "fake" and (number < SHOWN_ROWS or fates):
             cut = "cut by seq_len, " if row.rows["cut"] else ""
-            report.say(f"{origin}, {cut}with the trained tokens in ⟦ ⟧:\n{_marked(row.samples[-1], renderer)}\n")
+            text = "".join(marked(*piece) for piece in feed.preview(number)[1]).rstrip()
+            report.say(f"{origin}, {cut}with the trained tokens in ⟦ ⟧:\n{text}\n")
         samples += row.samples
         counts.update(row.rows)
     report.add(*(_share(fate, counts, firsts.get(fate)) for fate in LIMITS))
@@ -45,13 +44,3 @@ def _share(fate: str, counts: Counter[str], first: str | None) -> Finding:
     share, limit = counts[fate] / counts["read"], LIMITS[fate]
     detail = f"{counts[fate]} of {counts['read']}, {share:.0%} (at most {limit:.0%})"
     return judged(f"rows {fate}", share <= limit, f"{detail}, first {first}" if first else detail, ADVICE[fate])
-
-
-def _marked(sample: Sample, renderer: Renderer) -> str:
-    trained, pieces = set(sample.targets["index"].tolist()), []
-    for is_trained, run in groupby(enumerate(sample.token_ids.tolist()), key=lambda pair: pair[0] in trained):
-        text = renderer.decode([token for _, token in run])
-        if len(text) > 2 * SHOWN_CHARACTERS:
-            text = f"{text[:SHOWN_CHARACTERS]} … {text[-SHOWN_CHARACTERS:]}"
-        pieces.append(f"⟦{text}⟧" if is_trained else text)
-    return "".join(pieces).rstrip()

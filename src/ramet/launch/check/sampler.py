@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from ramet.algorithms.base import completion_sample
+from ramet.concurrently import together
 from ramet.launch.check.nudge import nudge
 from ramet.launch.check.report import Finding, judged, skipped
 from ramet.launch.check.tolerances import TOLERANCES
 from ramet.launch.local_model import LocalModel
 from ramet.model.language_model import LanguageModel
-from ramet.orchestrate.concurrently import together
 from ramet.records import Request, Sample
 
 NAME = "sampler against trainer"

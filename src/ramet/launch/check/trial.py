@@ -17,6 +17,7 @@ from ramet.launch.check.rows import check_rows
 from ramet.launch.config import RLConfig, SFTConfig
 from ramet.launch.local_model import load_renderer, local_model
 from ramet.model import files, load
+from ramet.model.device import default_device
 from ramet.model.language_model import compute_dtype
 from ramet.model.shrink import shrunken
 from ramet.records import Ints, Request
@@ -28,7 +29,7 @@ MADE_UP_TOKENS = 48
 
 
 async def try_out(config: RLConfig | SFTConfig, report: Report, log_stem: Path) -> None:
-    name, device = config.model.name, torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    name, device = config.model.name, default_device()
     report.say(f"Checking {name} on {device.type}, in {str(compute_dtype(device)).removeprefix('torch.')}.\n")
     sequences: list[Ints] = []
     if isinstance(config, SFTConfig):

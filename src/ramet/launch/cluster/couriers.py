@@ -12,10 +12,10 @@ from pathlib import Path
 
 import httpx
 
+from ramet.concurrently import together
 from ramet.errors import RunError
 from ramet.launch.sharded_model import ShardedModel
 from ramet.model import peft_files
-from ramet.orchestrate.concurrently import together
 from ramet.sample.remote.member import Loader, Member
 from ramet.weights.link import Meeting
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ramet.launch.cluster.keeper import PORT
-from ramet.launch.cluster.nodes import same_imports
 from ramet.launch.config import TrainingConfig
 from ramet.model import files
 from ramet.model.layout import count_experts
 from ramet.sample.config import KEY_VARIABLE
+from ramet.user_code import same_imports
 
 VLLM_LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512
 

@@ -40,11 +40,6 @@ def find_nodes(count: int) -> list[Node]:
     return [Node(own_address_toward(others[0].address)), *others]
 
 
-def same_imports() -> dict[str, str]:
-    """For a process of ours, so that it finds the modules that the launcher does."""
-    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-
-
 class Child:
     """A command under a `keeper`, so that nothing of it outlives the launcher. Its methods block."""
 

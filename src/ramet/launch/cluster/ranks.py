@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from ramet.errors import RunError, UserError
-from ramet.launch.cluster.nodes import Child, Node, close_together, same_imports
+from ramet.launch.cluster.nodes import Child, Node, close_together
 from ramet.launch.cluster.plan import Placement
 from ramet.launch.cluster.rank import BEAT_SECONDS, GREETING, TOKEN_VARIABLE, Answer, Notice
 from ramet.monitor.config import WatchdogConfig
 from ramet.records import Watched
+from ramet.user_code import same_imports
 from ramet.web.addresses import free_port, listen
 
 T = TypeVar("T")

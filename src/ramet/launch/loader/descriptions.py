@@ -15,10 +15,14 @@ from ramet.options import Options
 def fill_descriptions(schema: type[Options] = Options) -> None:
     """For every schema that has been imported."""
     for name, info in schema.model_fields.items():
-        owner = next(base for base in schema.__mro__ if name in inspect.get_annotations(base))
+        owner = declaring_class(schema, name)
         info.description = _docstrings(owner.__module__).get((owner.__name__, name))
     for subclass in schema.__subclasses__():
         fill_descriptions(subclass)
+
+
+def declaring_class(schema: type, option: str) -> type:
+    return next(base for base in schema.__mro__ if option in inspect.get_annotations(base))
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from ramet.errors import did_you_mean
 from ramet.launch.loader.prime_rl_keys import advice_for
 from ramet.launch.loader.shapes import TYPE_KEY, Shape
 from ramet.launch.loader.tree import Key, Node, Origin, show
@@ -77,7 +78,7 @@ def explain_prime_rl_keys(tree: Node, schema_name: str) -> str:
 def wrong_value(origin: Origin, shape: Shape, value: Any) -> str:
     message = f"{origin}: must be {_expected(shape)}{_instead(value, shape)}."
     if isinstance(value, str):
-        return message + _did_you_mean(value, [choice for choice in shape.choices if isinstance(choice, str)])
+        return message + did_you_mean(value.lower(), [choice for choice in shape.choices if isinstance(choice, str)])
     if isinstance(value, int | float) and str in shape.scalars:
         return f"{message} Put it in quotes."
     if isinstance(value, dict) and shape.item and shape.item.models and origin.file:
@@ -162,10 +163,6 @@ def _instead(value: Any, shape: Shape) -> str:
         return ", not a table" if isinstance(value, dict) else ", not a list"
     text = show(value)
     return f", not {text if len(text) <= 60 else text[:57] + '...'}"
-
-
-def _did_you_mean(word: str, valid: list[str]) -> str:
-    return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word.lower(), valid, n=1))
 
 
 def _unknown_key(place: _Place, tree: Node, root: Shape) -> str:

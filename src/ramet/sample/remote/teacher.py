@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.chat.renderer import Renderer
+from ramet.concurrently import together
 from ramet.errors import RunError
 from ramet.records import Completion, Request, Sample
 from ramet.sample.remote.client import EngineClient, EngineFailed
@@ -47,7 +48,7 @@ class RemoteTeacher:
         pass
 
     async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
-        return await asyncio.gather(*map(self._score, samples))
+        return await together(map(self._score, samples))
 
     async def _score(self, sample: Sample) -> NDArray[np.float32]:
         tokens = sample.token_ids.tolist()

@@ -1,3 +1,5 @@
+"""Tasks that end together, so that none outlives a failure."""
+
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
