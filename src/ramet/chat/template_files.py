@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from ramet.errors import UserError, first_line
+from ramet.hub_files import snapshot
 from ramet.text_files import read_text
 
 _NAMES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -25,11 +26,9 @@ def _folder(location: str) -> Path:
         raise UserError(f"renderer.chat_template: there is no file {location}.")
     if "{%" in location or "{{" in location:
         raise UserError("renderer.chat_template names a file or a hub id. Save the template's text in a file.")
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(location, allow_patterns=list(_NAMES)))
-    except Exception as error:  # the hub client raises a dozen kinds, from several libraries
+        return snapshot(location, allow_patterns=list(_NAMES))
+    except Exception as error:
         reason = first_line(error)
         raise UserError(
             f"renderer.chat_template: {location} is not a file here, and could not be fetched from the hub: {reason}"

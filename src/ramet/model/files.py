@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.errors import UserError, first_line
+from ramet.hub_files import snapshot
 
 DESCRIPTION = "base"
 """In a checkpoint, the folder with the model's config and tokenizer."""
@@ -65,11 +66,9 @@ def fetch(name: str) -> Path:
 
 
 def download(name: str, revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_PATTERNS, ignore_patterns=_IGNORED))
-    except Exception as error:  # the hub client raises a dozen kinds, from several libraries
+        return snapshot(name, revision=revision, allow_patterns=_PATTERNS, ignore_patterns=_IGNORED)
+    except Exception as error:
         reason = first_line(error)
         raise UserError(
             f"The model {name} is not a folder here, and could not be fetched from the Hugging Face hub: {reason}\n"
