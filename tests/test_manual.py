@@ -119,6 +119,16 @@ def test_getting_started_passes_its_dry_run(shell, tmp_path):
     subprocess.run(shlex.split(line, comments=True), check=True, **shell)
 
 
+@pytest.mark.slow
+def test_getting_started_learns_its_task(shell, tmp_path):
+    write_named_files(page := ROOT / "docs/getting-started.md", tmp_path)
+    (line,) = (line for line in command_lines(page) if line.startswith("ramet rl") and "--" not in line)
+    subprocess.run(shlex.split(line), check=True, **shell)
+    lines = map(json.loads, read(tmp_path / "outputs/brief/metrics.jsonl").splitlines())
+    before, after = (line["eval/held-out/reward"] for line in lines if "eval/held-out/reward" in line)
+    assert before < 0.25 and after > 0.9
+
+
 def test_the_readmes_commands_run_as_written(shell, tmp_path):
     write_named_files(README, tmp_path)
     check, train, dashboard = (shlex.split(line, comments=True) for line in command_lines(README))

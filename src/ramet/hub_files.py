@@ -1,5 +1,6 @@
 """Files of a model on the Hugging Face hub."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,5 +16,9 @@ def snapshot(name: str, **selection: Any) -> Path:
     class LateBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": QUIET_SECONDS})
+
+        def refresh(self, *args: Any, **kwargs: Any) -> None:
+            if not self.disable and time.time() >= self.start_t + self.delay:  # a new description would not wait
+                super().refresh(*args, **kwargs)
 
     return Path(snapshot_download(name, tqdm_class=LateBar, **selection))
