@@ -23,7 +23,7 @@ EPISODES = 64
 MAX_FAILED = 0.1
 MAX_CUT_OFF = 0.9
 """An untrained model may ramble in most replies, and still learn to stop from the few that end."""
-FAILED, REWARDS, CUT_OFF = NAMES = "episodes failed", "rewards vary", "replies cut off"
+NAMES = "episodes failed", "rewards vary", "replies cut off"
 
 
 async def check_episodes(config: RLConfig, model: LocalModel, report: Report, log_stem: Path) -> list[Turn]:
