@@ -20,6 +20,10 @@ def adopt_orphans() -> None:
 
 
 def end_descendants() -> None:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # the usual case, in which a dry run need not wait for psutil to load
+        return
     import psutil
 
     while descendants := psutil.Process().children(recursive=True):

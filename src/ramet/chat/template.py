@@ -5,9 +5,6 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Protocol
 
-import jinja2
-import jinja2.meta
-
 from ramet.errors import UserError, did_you_mean
 from ramet.rollouts import Message
 
@@ -37,6 +34,8 @@ class JinjaTemplate:
 
     @cached_property
     def argument_names(self) -> Collection[str]:
+        import jinja2.meta  # which a dry run does without
+
         named = self._tokenizer.chat_template
         environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
         names: set[str] = set()

@@ -5,8 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ramet.json_values import encode
 from ramet.monitor.episode_records import TokenTexts, episode_record
 from ramet.records import Metrics, Watched
@@ -39,6 +37,8 @@ class Present:
         return [own, *(wait for part in self.parts for wait in part.waits())]
 
     def gauges(self, run: Path) -> Metrics:
+        import psutil  # which a dry run does without
+
         launcher = psutil.Process()
         return {
             **{key: value for part in self.parts for key, value in part.gauges().items()},

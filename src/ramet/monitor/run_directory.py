@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,6 +68,8 @@ def reserve(parent: Path, stem: str) -> Path:
 class RunDirectory:
     def __init__(self, path: Path, kind: str, slurm_job: str | None = None, queued: bool = False) -> None:
         """A run that is only `queued` makes no attempt yet."""
+        from importlib.metadata import version  # which `--help` does without
+
         self.path = path
         earlier = read_run(path) or {}
         attempt = earlier.get("attempt", 0) + (not queued)
