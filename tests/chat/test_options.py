@@ -68,7 +68,7 @@ def test_arguments_reach_the_template_and_a_rows_own_come_first(caplog):
 
 
 def test_an_argument_that_the_template_never_reads_is_refused():
-    with pytest.raises(UserError, match=r"renderer\.enable_thinkng: .* Did you mean .enable_thinking.\?"):
+    with pytest.raises(UserError, match=r'renderer\.enable_thinkng: .* Did you mean "enable_thinking"\?'):
         renderer_for("qwen3", enable_thinkng=False)
 
 

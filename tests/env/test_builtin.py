@@ -246,9 +246,9 @@ async def test_a_puzzle_without_an_answer_is_scored():
 @pytest.mark.parametrize(
     ("env_id", "args", "message"),
     [
-        ("datasets", {}, "Did you mean .dataset..*dataset, reasoning-gym"),
-        ("reasoning-gym", {"name": "chainsum"}, "Did you mean .chain_sum."),
-        ("reasoning-gym", {"name": "chain_sum", "options": {"max_term": 2}}, "Did you mean .max_terms."),
+        ("datasets", {}, 'Did you mean "dataset".*dataset, reasoning-gym'),
+        ("reasoning-gym", {"name": "chainsum"}, 'Did you mean "chain_sum"'),
+        ("reasoning-gym", {"name": "chain_sum", "options": {"max_term": 2}}, 'Did you mean "max_terms"'),
         ("reasoning-gym", {"name": "chain_sum", "options": {"min_terms": 0}}, "chain_sum refuses.*min_terms"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -20,6 +21,8 @@ from ramet.model.language_model import LanguageModel
 from ramet.model.named_weights import named_weights, under_keys
 from ramet.model.original_names import match_names, original_names
 from ramet.model.training_setup import prepare_for_training
+
+transformers.logging.disable_progress_bar()
 
 
 def load_config(name: str, folder: Path, seq_len: int) -> Any:

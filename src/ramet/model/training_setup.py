@@ -3,8 +3,6 @@
 import logging
 from pathlib import Path
 
-import transformers
-
 from ramet.errors import UserError
 from ramet.model import lora
 from ramet.model.adapter import Adapter
@@ -15,7 +13,6 @@ from ramet.model.layout import count_experts
 from ramet.model.packed import swap_linears
 
 logger = logging.getLogger(__name__)
-transformers.logging.disable_progress_bar()
 
 
 def prepare_for_training(
