@@ -13,12 +13,14 @@ def snapshot(name: str, **selection: Any) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
+    quiet_until = time.monotonic() + QUIET_SECONDS
+
     class LateBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": QUIET_SECONDS})
 
         def refresh(self, *args: Any, **kwargs: Any) -> None:
-            if not self.disable and time.time() >= self.start_t + self.delay:  # a new description would not wait
+            if time.monotonic() >= quiet_until:  # a new description would not wait
                 super().refresh(*args, **kwargs)
 
     return Path(snapshot_download(name, tqdm_class=LateBar, **selection))
