@@ -43,7 +43,7 @@ SIZES = {"base": Size(1, 256, 16), "10x batch": Size(10, 256, 16), "10x context"
 def run_steps(size: Size, steps: int) -> dict:
     import numpy as np
 
-    from ramet.model import files, load, packed
+    from ramet.model import copies, files, load
     from ramet.model.device import Device
     from ramet.records import Request, Sample, targets_at
     from ramet.sample.config import EngineConfig
@@ -67,7 +67,7 @@ def run_steps(size: Size, steps: int) -> dict:
         jobs = [engine.add(Request(prompt, size.reply, seed=seed)) for seed, prompt in enumerate(prompts * REPLIES)]
         while engine.busy:
             engine.step()
-        packed.drop_trained_copies(model)
+        copies.drop_trained(model)
         sampled = time.perf_counter()
         assert trainer.step(step, list(map(sample_of, jobs))).updated
         if step > 1:

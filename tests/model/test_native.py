@@ -1,13 +1,16 @@
 """The C kernels against formulas in fp64, and the engine on them against the stock model."""
 
+import gc
 import sys
+import weakref
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from ramet.model import native
+from ramet.model import copies, lora, native
+from ramet.model.config import LoraConfig
 from tests import tiny
 from tests.engines import assert_stock_logprobs, complete, engine_for, groups
 
@@ -41,6 +44,8 @@ def test_linear(each_target, rows, features, width):
     output = native.linear(input, weight)
     assert tiny.relative_error(output, input.double() @ weight.double().T) < 1e-6
     assert torch.equal(output[:, -1:], native.linear(input[:, -1:], weight)), "a row depends on its batch"
+    bias = torch.randn(features)
+    assert torch.equal(native.linear(input, weight, bias), output + bias)
 
 
 def test_rms_norm(each_target):
@@ -56,38 +61,110 @@ def test_attention(each_target, key_heads, fold, width, scale, window):
     query, (keys, values) = torch.randn(len(paths), key_heads * fold, width), torch.randn(2, 200, key_heads, width)
     keys[-1] = values[-1] = torch.nan  # a slot that nobody has written
     bounds = torch.as_tensor(np.cumsum([0, *map(len, paths)]))
-    output = native.attend(query, keys, values, torch.cat(paths), bounds, scale, window)
+    output = native.attend(query, native.Cache(keys, values, torch.cat(paths), bounds), scale, window)
     for row, path in enumerate(paths):
         seen = path[-window:] if window else path
         key, value = (part[seen].double().repeat_interleave(fold, 1) for part in (keys, values))
         weights = (torch.einsum("hd,khd->hk", query[row].double(), key) * scale).softmax(-1)
         assert tiny.relative_error(output[row], torch.einsum("hk,khd->hd", weights, value)) < 1e-5
-        alone = native.attend(query[[row]], keys, values, path, torch.tensor([0, len(path)]), scale, window)
+        alone = native.attend(
+            query[[row]], native.Cache(keys, values, path, torch.tensor([0, len(path)])), scale, window
+        )
         assert torch.equal(alone[0], output[row]), "a row depends on its batch"
 
 
+def save_wide(folder, family="llama", **overrides):
+    """Wide enough for the kernels. Norms of 1 and biases of 0, as a new model has, would hide a mix-up."""
+    sizes = {"hidden_size": 64, "intermediate_size": 80, "head_dim": 64, "initializer_range": 0.05}
+    stock = tiny.stock(tiny.save(folder, family, **sizes | overrides))
+    shake([weight for weight in stock.parameters() if weight.ndim == 1], 0.2)
+    stock.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def shake(weights, size):
+    for weight in weights:
+        weight += size * torch.randn_like(weight)
+
+
+def sample_and_compare(folder):
+    requests = groups(0.8)
+    assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
+
+
 @pytest.fixture
-def sample_and_compare(tmp_path):
-    def run(family):
-        folder = tiny.save(tmp_path, family, hidden_size=64, intermediate_size=80, head_dim=64, initializer_range=0.05)
-        requests = groups(0.8)
-        assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
+def used(monkeypatch):
+    """The names of the kernels that have been called."""
+    names = set()
+    for name in ("linear", "rms_norm", "attend", "decode_block"):
+        kernel = getattr(native, name)
+        monkeypatch.setattr(native, name, lambda *args, name=name, kernel=kernel: names.add(name) or kernel(*args))
+    return names
 
-    return run
+
+SOME_SLIDE = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen2"])
-def test_the_engine_uses_them_and_equals_stock(sample_and_compare, monkeypatch, family):
-    used = set()
-    for kernel in (native.linear, native.rms_norm, native.attend):
-        monkeypatch.setattr(native, kernel.__name__, lambda *args, kernel=kernel: used.add(kernel) or kernel(*args))
-    sample_and_compare(family)
-    assert len(used) == (2 if family == "gpt_oss" else 3)  # attention with sinks goes by tiles
+@pytest.mark.parametrize(
+    ("family", "overrides", "attention"),
+    [
+        ("llama", {}, {"decode_block"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 80}, {"decode_block"}),
+        ("llama", {"rope_parameters": YARN, "sliding_window": 5, "num_key_value_heads": 4}, {"decode_block"}),
+        ("mistral", {}, {"decode_block"}),
+        ("qwen2", SOME_SLIDE, {"decode_block"}),
+        ("qwen3", SOME_SLIDE | {"head_dim": 128}, {"decode_block"}),
+        ("qwen3", {"sliding_window": 5}, {"decode_block"}),
+        ("llama", {"hidden_act": "gelu"}, {"attend"}),
+        ("llama", {"intermediate_size": 72}, {"attend"}),
+        ("granite", {}, {"attend"}),
+        ("gpt_oss", {}, set()),  # attention with sinks goes by tiles
+    ],
+)
+def test_the_engine_uses_them_and_equals_stock(each_target, used, tmp_path, family, overrides, attention):
+    sample_and_compare(save_wide(tmp_path, family, **overrides))
+    assert used == {"linear", "rms_norm", *attention}
+
+
+def test_many_rows_and_few_share_one_cache(used, tmp_path, monkeypatch):
+    """Only the last steps, when the short replies have ended, have few enough rows to be fused."""
+    monkeypatch.setattr(native, "MAX_ROWS", native.BLOCK)
+    folder, requests = save_wide(tmp_path), groups(count=2, siblings=12, max_tokens=4) + groups(count=1, max_tokens=12)
+    assert_stock_logprobs(tiny.stock(folder), requests, complete(engine_for(tiny.ours(folder)), requests))
+    assert {"decode_block", "attend"} <= used
+
+
+def test_a_fused_block_follows_an_update_and_keeps_no_old_copy(used, tmp_path):
+    model, reference, requests = tiny.ours(save_wide(tmp_path)), tiny.stock(tmp_path), groups()
+    engine = engine_for(model)
+    old_copy = weakref.ref(model.decoder.layers[0].mlp.up_proj.packed)
+    copies.drop_trained(model)
+    gc.collect()
+    assert old_copy() is None
+    shake(model.parameters(), 0.02)
+    reference.load_state_dict(model.stock.state_dict())
+    engine.publish(1)
+    assert_stock_logprobs(reference, requests, complete(engine, requests))
+    assert "decode_block" in used
+
+
+def test_a_block_that_gets_an_adapter_is_no_longer_fused(used, tmp_path):
+    model, reference, requests = tiny.ours(save_wide(tmp_path)), tiny.stock(tmp_path), groups()
+    engine = engine_for(model)
+    lora.attach(model.stock, LoraConfig(target_modules=["layers.0.mlp.down_proj"]), seed=0)
+    layer = model.decoder.layers[0].mlp.down_proj
+    shake([layer.lora_B], 0.1)
+    reference.model.layers[0].mlp.down_proj.weight.data += layer.scale * layer.lora_B.data @ layer.lora_A.data
+    engine.publish(0)
+    assert_stock_logprobs(reference, requests, complete(engine, requests))
+    assert {"decode_block", "attend"} <= used
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
-def test_without_a_compiler_the_engine_says_so_and_is_still_right(sample_and_compare, monkeypatch, caplog, compiler):
+def test_without_a_compiler_the_engine_says_so_and_is_still_right(tmp_path, monkeypatch, caplog, compiler):
     monkeypatch.setattr(native, "COMPILER", compiler)
     monkeypatch.setattr(native, "library", cache(native.library.__wrapped__))
-    sample_and_compare("llama")
+    sample_and_compare(save_wide(tmp_path))
     assert caplog.text.count("Sampling would be faster with gcc") == 1

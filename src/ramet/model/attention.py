@@ -51,13 +51,13 @@ def _attention(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else configured_window(module)
     rules = LayerRules(scaling or query.shape[-1] ** -0.5, window or None, s_aux)
     # Under autocast, the rotary embedding leaves queries and keys in fp32.
     return layout.attend(query.to(value.dtype), key.to(value.dtype), value, rules), None
 
 
-def _configured_window(layer: Any) -> int | None:
+def configured_window(layer: Any) -> int | None:
     """Some models leave the window to the mask, which transformers does not build for us."""
     config = getattr(layer, "config", None)
     if not hasattr(type(config), "sliding_window"):  # a stray key in config.json, which this model does not read

@@ -44,7 +44,7 @@ static inline float dot(const float *a, const float *b, int64_t width) {
   return total(sum);
 }
 
-// hidden and out [rows, width]
+// hidden and out [rows, width], which may be the same
 void rms_norm(const float *hidden, const float *weight, float *out, int64_t rows, int64_t width, float eps) {
   for (; rows--; hidden += width, out += width) {
     float scale = 1 / sqrtf(dot(hidden, hidden, width) / width + eps);
@@ -52,12 +52,17 @@ void rms_norm(const float *hidden, const float *weight, float *out, int64_t rows
   }
 }
 
-// out [rows, features] = input [rows, width] x weight [features, width]^T. `columns` is room for `input`, in whole
-// blocks of rows. At a few rows, fetching the weights takes as long as multiplying them, and the libraries do one
+typedef struct {
+  const float *weight, *bias;  // there may be no bias
+  int64_t features, width;
+} Linear;
+
+// out [rows, features] = input [rows, width] x weight [features, width]^T + bias. `columns` is room for `input`, in
+// whole blocks of rows. At a few rows, fetching the weights takes as long as multiplying them, and the libraries do one
 // after the other. Here the next block of weights arrives while this one is multiplied.
-void linear(const float *input, const float *weight, float *out, float *columns, int64_t rows, int64_t features,
-            int64_t width, int64_t threads) {
-  int64_t blocks = (rows + ROWS - 1) / ROWS;
+void linear(const Linear *layer, const float *input, float *out, float *columns, int64_t rows, int64_t threads) {
+  const float *weight = layer->weight, *bias = layer->bias;
+  int64_t features = layer->features, width = layer->width, blocks = (rows + ROWS - 1) / ROWS;
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for collapse(2)
@@ -79,7 +84,7 @@ void linear(const float *input, const float *weight, float *out, float *columns,
         }
         float done[FEATURES][ROWS];
         UNROLLED for (int f = 0; f < FEATURES; f++)
-          UNROLLED for (int v = 0; v < VECTORS; v++) ((vec *)done[f])[v] = sums[f][v];
+          UNROLLED for (int v = 0; v < VECTORS; v++) ((vec *)done[f])[v] = sums[f][v] + (bias ? bias[start + f] : 0);
         for (int64_t r = 0; r < smaller(ROWS, rows - block * ROWS); r++)
           for (int64_t f = first - start; f < FEATURES; f++)
             out[(block * ROWS + r) * features + start + f] = done[f][r];
@@ -155,7 +160,7 @@ INLINED void attend_rows(const float *query, const float *keys, const float *val
 
 // query and out [rows, key_heads * fold, width]; keys and values [slots, key_heads, width]. Row r sees the last
 // `window` of slots[bounds[r] : bounds[r + 1]], where they lie: nothing is gathered, and nothing masked.
-void attend(const float *query, const float *keys, const float *values, float *out, const int64_t *slots,
+void attend(const float *query, float *out, const float *keys, const float *values, const int64_t *slots,
             const int64_t *bounds, int64_t rows, int64_t key_heads, int64_t fold, int64_t width, int64_t window,
             int64_t threads, float scale) {
   int64_t together = rows * key_heads >= RELATIVES * threads ? RELATIVES : 1;  // or threads would stand idle
@@ -170,4 +175,69 @@ void attend(const float *query, const float *keys, const float *values, float *o
       else if (width == 128) ATTEND(128);
       else ATTEND(width);
     }
+}
+
+typedef struct {
+  const float *weight;  // null where a model has no such norm
+  float eps;
+} Norm;
+
+typedef struct {
+  Linear query_key_value, mix, gate_up, down;
+  Norm before_attention, of_query, of_key, before_mlp;
+  int64_t key_heads, fold, head_width, window;
+  float scale;
+} Block;
+
+// The norm and the rotary embedding of one token's heads. heads and out [count, width]; cos and sin [width]
+static void rotate(float *heads, Norm norm, const float *cos, const float *sin, float *out, int64_t count,
+                   int64_t width) {
+  if (norm.weight) rms_norm(heads, norm.weight, heads, count, width, norm.eps);
+  for (int64_t half = width / 2; count--; heads += width, out += width)
+#pragma omp simd
+    for (int64_t k = 0; k < half; k++) {
+      out[k] = heads[k] * cos[k] - heads[half + k] * sin[k];
+      out[half + k] = heads[half + k] * cos[half + k] + heads[k] * sin[half + k];
+    }
+}
+
+static void add(float *to, const float *from, int64_t count) {
+  for (int64_t k = 0; k < count; k += LANES) *(vec *)(to + k) += *(const vec *)(from + k);
+}
+
+// A Llama block on the last token of each path, whose keys and values it also writes. hidden and out [rows, width];
+// cos and sin [rows, head_width]; the cache as for `attend`. `room` is three parts of `part` floats, each enough for
+// any layer's input or output in whole blocks of rows.
+void decode_block(const Block *block, const float *hidden, const float *cos, const float *sin, float *out,
+                  float *room, float *keys, float *values, const int64_t *slots, const int64_t *bounds, int64_t rows,
+                  int64_t part, int64_t threads) {
+  int64_t width = block->query_key_value.width, inner = block->down.width, head_width = block->head_width;
+  int64_t key_heads = block->key_heads, key_size = key_heads * head_width, query_size = block->fold * key_size;
+  float *input = room, *output = room + part, *columns = room + 2 * part;
+
+  rms_norm(hidden, block->before_attention.weight, input, rows, width, block->before_attention.eps);
+  linear(&block->query_key_value, input, output, columns, rows, threads);
+  for (int64_t row = 0; row < rows; row++) {
+    float *query = output + row * (query_size + 2 * key_size), *key = query + query_size;
+    const float *row_cos = cos + row * head_width, *row_sin = sin + row * head_width;
+    int64_t at = slots[bounds[row + 1] - 1] * key_size;
+    rotate(query, block->of_query, row_cos, row_sin, input + row * query_size, block->fold * key_heads, head_width);
+    rotate(key, block->of_key, row_cos, row_sin, keys + at, key_heads, head_width);
+    memcpy(values + at, key + key_size, key_size * sizeof *values);
+  }
+  attend(input, output, keys, values, slots, bounds, rows, key_heads, block->fold, head_width, block->window, threads,
+         block->scale);
+  linear(&block->mix, output, out, columns, rows, threads);
+  add(out, hidden, rows * width);
+
+  rms_norm(out, block->before_mlp.weight, input, rows, width, block->before_mlp.eps);
+  linear(&block->gate_up, input, output, columns, rows, threads);
+#pragma omp parallel for num_threads(threads)
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t k = 0; k < inner; k += LANES) {
+      vec gate = *(vec *)(output + 2 * row * inner + k), up = *(vec *)(output + (2 * row + 1) * inner + k);
+      *(vec *)(input + row * inner + k) = gate / (1 + EXP(-gate)) * up;
+    }
+  linear(&block->down, input, output, columns, rows, threads);
+  add(out, output, rows * width);
 }

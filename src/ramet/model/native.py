@@ -11,6 +11,7 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +31,51 @@ MAX_INPUT = 2**17
 COMPILER = "gcc"
 """Its OpenMP is PyTorch's. Another compiler's would start a second team of threads."""
 COMPILE_SECONDS = 60
+NO_WINDOW = sys.maxsize
+
+_POINTER, _SIZE, _REAL = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+
+
+class Linear(ctypes.Structure):
+    """This and the next two mirror the structs of `native.c`. They do not keep their tensors alive."""
+
+    _fields_ = ("weight", _POINTER), ("bias", _POINTER), ("features", _SIZE), ("width", _SIZE)
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        assert len(weight) >= BLOCK and (bias is None or bias.shape == weight.shape[:1])
+        return cls(*_pointers(weight), None if bias is None else _pointers(bias)[0], *weight.shape)
+
+
+class Norm(ctypes.Structure):
+    _fields_ = ("weight", _POINTER), ("eps", _REAL)
+
+    @classmethod
+    def of(cls, weight: Tensor, eps: float) -> Self:
+        return cls(*_pointers(weight), eps)
+
+
+class Block(ctypes.Structure):
+    _fields_ = (
+        *((name, Linear) for name in ("query_key_value", "mix", "gate_up", "down")),
+        *((name, Norm) for name in ("before_attention", "of_query", "of_key", "before_mlp")),
+        *((name, _SIZE) for name in ("key_heads", "fold", "head_width", "window")),
+        ("scale", _REAL),
+    )
+
+
+class Cache(NamedTuple):
+    """One layer's. Row n sees `slots[bounds[n] : bounds[n + 1]]`."""
+
+    keys: Tensor  # [capacity, H_kv, D]
+    values: Tensor  # [capacity, H_kv, D]
+    slots: Tensor
+    bounds: Tensor
+
+    def pointers(self, rows: int, key_heads: int, width: int) -> list[int]:
+        assert self.keys.shape == self.values.shape and self.keys.shape[1:] == (key_heads, width)
+        assert self.slots.dtype == self.bounds.dtype == torch.int64 and self.bounds.shape == (rows + 1,)
+        return [*_pointers(self.keys, self.values), self.slots.data_ptr(), self.bounds.data_ptr()]
 
 
 @cache
@@ -56,33 +102,37 @@ def build(target: str) -> ctypes.CDLL:
             timeout=COMPILE_SECONDS,
         )
         kernels = ctypes.CDLL(built)
-    pointer, size, real = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
-    kernels.linear.argtypes = [pointer] * 4 + [size] * 4
-    kernels.rms_norm.argtypes = [pointer] * 3 + [size] * 2 + [real]
-    kernels.attend.argtypes = [pointer] * 6 + [size] * 6 + [real]
+    kernels.linear.argtypes = [ctypes.POINTER(Linear)] + [_POINTER] * 3 + [_SIZE] * 2
+    kernels.rms_norm.argtypes = [_POINTER] * 3 + [_SIZE] * 2 + [_REAL]
+    kernels.attend.argtypes = [_POINTER] * 6 + [_SIZE] * 6 + [_REAL]
+    kernels.decode_block.argtypes = [ctypes.POINTER(Block)] + [_POINTER] * 9 + [_SIZE] * 3
     return kernels
 
 
 def takes(tensor: Tensor) -> bool:
     """Whether the kernels can work on rows like this one's."""
-    width = tensor.shape[-1]
-    return (
-        tensor.is_cpu and tensor.dtype == torch.float32 and width >= MIN_WIDTH and not width % BLOCK and bool(library())
-    )
+    return tensor.is_cpu and tensor.dtype == torch.float32 and takes_width(tensor.shape[-1]) and bool(library())
+
+
+def takes_width(width: int) -> bool:
+    return width >= MIN_WIDTH and not width % BLOCK
+
+
+def max_rows(width: int) -> int:
+    return max(BLOCK, min(MAX_ROWS, MAX_INPUT // width))
 
 
 def has_few_rows(input: Tensor) -> bool:
-    size, width = input.numel(), input.shape[-1]
-    return size <= max(BLOCK * width, min(MAX_ROWS * width, MAX_INPUT))
+    return input.numel() <= (width := input.shape[-1]) * max_rows(width)
 
 
-def linear(input: Tensor, weight: Tensor) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input [..., width], weight [features, width]"""
     (features, width), input, kernels = weight.shape, input.contiguous(), library()
-    assert kernels and input.shape[-1] == width and features >= BLOCK
+    assert kernels and input.shape[-1] == width
     rows = input.numel() // width
     out, columns = input.new_empty(*input.shape[:-1], features), input.new_empty(rows + BLOCK, width)
-    kernels.linear(*_pointers(input, weight, out, columns), rows, features, width, torch.get_num_threads())
+    kernels.linear(Linear.of(weight, bias), *_pointers(input, out, columns), rows, torch.get_num_threads())
     return out
 
 
@@ -94,16 +144,25 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
-def attend(
-    query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, bounds: Tensor, scale: float, window: int | None
-) -> Tensor:
-    """query [N, H, D], keys and values [capacity, H_kv, D]. Query n sees `slots[bounds[n] : bounds[n + 1]]`."""
-    (rows, heads, width), key_heads, query, kernels = query.shape, keys.shape[1], query.contiguous(), library()
-    assert kernels and keys.shape == values.shape and keys.shape[2] == width and bounds.shape == (rows + 1,)
-    assert slots.dtype == bounds.dtype == torch.int64
+def attend(query: Tensor, cache: Cache, scale: float, window: int | None) -> Tensor:
+    """query [N, H, D]"""
+    (rows, heads, width), key_heads, query, kernels = query.shape, cache.keys.shape[1], query.contiguous(), library()
+    assert kernels
     out = torch.empty_like(query)
-    sizes = rows, key_heads, heads // key_heads, width, window or sys.maxsize, torch.get_num_threads()
-    kernels.attend(*_pointers(query, keys, values, out), slots.data_ptr(), bounds.data_ptr(), *sizes, scale)
+    sizes = rows, key_heads, heads // key_heads, width, window or NO_WINDOW, torch.get_num_threads()
+    kernels.attend(*_pointers(query, out), *cache.pointers(rows, key_heads, width), *sizes, scale)
+    return out
+
+
+def decode_block(block: Block, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Cache) -> Tensor:
+    """hidden [1, N, width], cos and sin [1, N, D]. It writes each row's key and value to that row's last slot."""
+    (_, rows, width), kernels = hidden.shape, library()
+    assert kernels and width == block.mix.features and cos.shape == sin.shape == (1, rows, block.head_width)
+    part = (rows + BLOCK) * max(width, block.query_key_value.features, block.gate_up.features)
+    out, room = hidden.new_empty(hidden.shape), hidden.new_empty(3, part)
+    tensors = hidden.contiguous(), cos.contiguous(), sin.contiguous(), out, room
+    paths = cache.pointers(rows, block.key_heads, block.head_width)
+    kernels.decode_block(block, *_pointers(*tensors), *paths, rows, part, torch.get_num_threads())
     return out
 
 

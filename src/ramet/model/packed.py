@@ -29,13 +29,13 @@ class Packed:
 
     def __init__(self, layers: list[PackedLinear], dtype: torch.dtype) -> None:
         self.layers, self._sizes = layers, [len(layer.weight) for layer in layers]
-        self._weight = _stacked([layer.weight for layer in layers]).to(dtype)
-        self._bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers])
-        self._native = len(self._weight) >= native.BLOCK and native.takes(self._weight)
-        if self._native:
-            self._weight = self._weight.contiguous()
-        elif self._weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, TYPICAL_ROWS)
+        self.weight = _stacked([layer.weight for layer in layers]).to(dtype)
+        self.bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers])
+        self.is_native = len(self.weight) >= native.BLOCK and native.takes(self.weight)
+        if self.is_native:
+            self.weight = self.weight.contiguous()
+        elif self.weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, TYPICAL_ROWS)
         self._input: Tensor | None = None
         self._waiting: dict[PackedLinear, Tensor] = {}
 
@@ -54,12 +54,11 @@ class Packed:
         return output
 
     def _product(self, input: Tensor) -> Tensor:
-        if self._native and native.has_few_rows(input):
-            output = native.linear(input, self._weight)
-            return output if self._bias is None else output.add_(self._bias)
-        if self._weight.is_mkldnn:
-            return products.onednn_linear(input, self._weight, self._bias)
-        return products.linear(input, self._weight, self._bias)
+        if self.is_native and native.has_few_rows(input):
+            return native.linear(input, self.weight, self.bias)
+        if self.weight.is_mkldnn:
+            return products.onednn_linear(input, self.weight, self.bias)
+        return products.linear(input, self.weight, self.bias)
 
 
 def swap_linears(model: LanguageModel) -> None:
@@ -69,32 +68,7 @@ def swap_linears(model: LanguageModel) -> None:
             module.__class__ = PackedLinear
 
 
-@torch.no_grad()
-def pack(model: LanguageModel) -> None:
-    """Make the copies that are missing."""
-    swap_linears(model)
-    for parent in model.modules():
-        for layers in _multiplied_together(parent):
-            if any(layer.packed is None for layer in layers):
-                copy = Packed(layers, model.compute_dtype)
-                for layer in layers:
-                    layer.packed = copy
-
-
-def drop_copies(model: LanguageModel) -> None:
-    for module in model.modules():
-        if isinstance(module, PackedLinear):
-            module.packed = None
-
-
-def drop_trained_copies(model: LanguageModel) -> None:
-    """Before an update: those copies are about to be out of date, and the trainer can use their memory."""
-    for module in model.modules():
-        if isinstance(module, PackedLinear) and module.packed and module.packed.is_trained:
-            module.packed = None
-
-
-def _multiplied_together(parent: nn.Module) -> Iterator[list[PackedLinear]]:
+def multiplied_together(parent: nn.Module) -> Iterator[list[PackedLinear]]:
     layers = {name: child for name, child in parent.named_children() if isinstance(child, PackedLinear)}
     for names in SAME_INPUT:
         if all(name in layers for name in names) and len({_kind(layers[name]) for name in names}) == 1:

@@ -15,7 +15,7 @@ from ramet.sample.tiles import Tiles
 
 
 class KVStore:
-    """Keys and values by layer and slot. A layer's tensors take their shape from its first write."""
+    """Keys and values by layer and slot. A layer's tensors take their shape from its first use."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -25,15 +25,14 @@ class KVStore:
     def bytes_per_slot(self) -> int:
         return sum(part[0].nbytes for layer in self._layers.values() for part in layer)
 
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """key and value [N, H_kv, D] -> the layer's whole [capacity, H_kv, D]"""
-        if layer not in self._layers:
-            self._layers[layer] = (
+    def layer(self, number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """For a key and a value like these [N, H_kv, D], the layer's whole [capacity, H_kv, D]"""
+        if number not in self._layers:
+            self._layers[number] = (
                 key.new_empty(self._capacity, *key.shape[1:]),
                 value.new_empty(self._capacity, *value.shape[1:]),
             )
-        keys, values = self._layers[layer]
-        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+        return self._layers[number]
 
 
 class CachedLayout:
@@ -42,14 +41,21 @@ class CachedLayout:
         self._store, self._spans, self._device = store, spans, device
         self._layer_numbers = itertools.count()  # and not `layer_idx`: some models attend twice in a layer
         self._new_slots = torch.as_tensor(np.concatenate([path[start:] for path, start in spans]), device=device)
+        self.decodes = len(self._new_slots) == len(spans)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: LayerRules) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        keys, values = self._store.write(next(self._layer_numbers), self._new_slots, key, value)
-        decodes = query.shape[0] == len(self._spans)
-        if decodes and rules.sinks is None and keys.shape == values.shape and native.takes(keys):
-            return native.attend(query, keys, values, *self._paths, rules.scale, rules.window)[None]
+        keys, values = self._store.layer(next(self._layer_numbers), key, value)
+        keys.index_copy_(0, self._new_slots, key)
+        values.index_copy_(0, self._new_slots, value)
+        if self.decodes and rules.sinks is None and keys.shape == values.shape and native.takes(keys):
+            return native.attend(query, native.Cache(keys, values, *self._paths), rules.scale, rules.window)[None]
         return self._tiles.attend(query, keys, values, rules)[None]
+
+    def next_layer(self, key_heads: int, width: int) -> native.Cache:
+        """In place of `attend`, for a fused block, which writes and attends by itself."""
+        like = torch.empty(0, key_heads, width)
+        return native.Cache(*self._store.layer(next(self._layer_numbers), like, like), *self._paths)
 
     @cached_property
     def _paths(self) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from ramet.model import packed
+from ramet.model import copies
 from ramet.model.device import Device
 from ramet.records import Completion, Load, Request
 from ramet.sample.engine import Engine
@@ -70,11 +70,11 @@ class EmbeddedSampler:
         self._settle_idle_time()
         self._paused = True
         async with self._stepping:
-            packed.drop_trained_copies(self.engine.model)
+            copies.drop_trained(self.engine.model)
 
     async def resume(self) -> None:
         """Go on after a pause in which the weights did not change."""
-        await self.between_steps(lambda: packed.pack(self.engine.model))
+        await self.between_steps(lambda: copies.make(self.engine.model))
         self._settle_idle_time()
         self._paused = False
         self._wake.set()

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 import torch
 
-from ramet.model import packed
+from ramet.model import copies
 from ramet.model.language_model import LanguageModel
 from ramet.records import Request
 from ramet.sample.cache import PrefixCache
@@ -70,8 +70,8 @@ class Engine:
     def publish(self, version: int) -> None:
         """The model's weights are now `version`. Jobs in flight go on, with the keys and values that they have."""
         if version != self.version:
-            packed.drop_trained_copies(self.model)
-        packed.pack(self.model)
+            copies.drop_trained(self.model)
+        copies.make(self.model)
         self.scheduler.cache.start_version()
         self.version = version
 

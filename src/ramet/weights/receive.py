@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ramet.errors import UserError
-from ramet.model import lora, packed, peft_files
+from ramet.model import copies, lora, peft_files
 from ramet.model.config import LoraConfig
 from ramet.model.language_model import LanguageModel
 from ramet.model.named_weights import named_weights
@@ -83,7 +83,7 @@ class Receiver:
     def _take_weights(self, layers: Iterable[Readers]) -> None:
         stock, self.whole = self._model.stock, False
         self.drop_adapter()
-        packed.drop_copies(self._model)
+        copies.drop_all(self._model)
         weights = stock.state_dict()
         for readers in layers:
             for name, tensor in converted(stock, readers, self._matches):
