@@ -215,6 +215,7 @@ def test_a_live_run_updates_in_place_and_a_rewind_is_followed(page, outputs, mod
         shutil.rmtree(run / f"checkpoints/step_{step}")
     subprocess.run([*command, "--resume", "--max_steps", "5", "--trainer.optim.lr", "1e-3"], check=True)
     expect(pane(page, "optim/lr").locator("figcaption b")).to_have_text("0.001")
+    expect(page.locator(".top .badge")).to_have_text("done")  # the caption is the same a step before the end
     assert plotted(page, "optim/lr") == [[[1, 0.01], [2, 0.01], [3, 0.01], [4, 0.001], [5, 0.001]]]
     page.goto("#/episodes?run=live")
     expect(page.locator(".counts b")).to_have_text("40 episodes")

@@ -12,7 +12,7 @@ from ramet.launch import check
 from ramet.launch.check import layout
 from ramet.launch.check.footprint import Footprint
 from ramet.launch.cluster.ranks import Ranks
-from ramet.model import forest_attention, language_model, load, lora, packed
+from ramet.model import copies, forest_attention, language_model, load, lora, packed
 from ramet.model.config import TrainerModelConfig
 from ramet.model.layout import RankLayout
 from ramet.records import TARGET, Request, Sample
@@ -114,7 +114,7 @@ def test_sft_with_an_eval_has_its_sampler_checked(run, sft):
 
 
 def keep_packed_copies(monkeypatch):
-    monkeypatch.setattr(packed, "drop_trained_copies", lambda model: None)
+    monkeypatch.setattr(copies, "drop_trained", lambda model: None)
 
 
 def keep_the_cache(monkeypatch):
