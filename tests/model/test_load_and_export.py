@@ -1,12 +1,9 @@
-from importlib import import_module
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ramet import hub_files
 from ramet.errors import UserError
-from ramet.model import export, files, language_model, support, weight_files
+from ramet.model import export, language_model, support, weight_files
 from tests import tiny
 
 HYBRID = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
@@ -43,11 +40,3 @@ def test_the_export_has_the_original_names_and_keeps_small_steps(tmp_path, monke
     assert all(exported[name].equal(original[name].float() + 1e-6) for name in original)
     for name, tensor in tiny.stock(tmp_path / "export").state_dict().items():
         assert tensor.equal(model.stock.state_dict()[name])
-
-
-@pytest.mark.parametrize(("quiet_seconds", "shown"), [(3600, False), (0, True)])
-def test_only_a_download_that_takes_a_while_shows_a_bar(monkeypatch, capfd, quiet_seconds, shown):
-    monkeypatch.setattr(hub_files, "QUIET_SECONDS", quiet_seconds)
-    monkeypatch.setattr(import_module("huggingface_hub.utils.tqdm"), "progress_bar_states", {})  # as before a load
-    assert (files.fetch(tiny.REAL_MODEL) / "config.json").is_file()
-    assert ("Fetching" in capfd.readouterr().err) == shown

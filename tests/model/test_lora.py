@@ -3,7 +3,6 @@ import shutil
 import subprocess
 import sys
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 
 from ramet.errors import UserError
-from ramet.model import export, load, lora
+from ramet.model import export, files, load, lora
 from ramet.model.config import LoraConfig, TrainerModelConfig
 from ramet.model.named_weights import checkpoint_weights, named_weights, under_keys
 from ramet.records import Request
@@ -201,7 +200,7 @@ def test_a_base_may_move_with_its_checkpoint_but_not_change_or_vanish(tmp_path):
 
 def test_a_base_on_the_hub_is_fetched_at_the_revision_that_was_trained(tmp_path, monkeypatch):
     snapshots = {"abc": tiny.save(tmp_path / "snapshots/abc"), None: tiny.save(tmp_path / "snapshots/def", seed=1)}
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, revision, **_: snapshots[revision])
+    monkeypatch.setattr(files, "snapshot", lambda name, patterns, ignored, revision: snapshots[revision])
     config = load.load_config("org/tiny", snapshots["abc"], 64)
     model = perturb(load.load_model("org/tiny", snapshots["abc"], config, tiny.CPU, TrainerModelConfig(lora=LORA)))
     checkpoint = write_checkpoint(model, snapshots["abc"], tmp_path / "checkpoint")

@@ -27,7 +27,7 @@ def _folder(location: str) -> Path:
     if "{%" in location or "{{" in location:
         raise UserError("renderer.chat_template names a file or a hub id. Save the template's text in a file.")
     try:
-        return snapshot(location, allow_patterns=list(_NAMES))
+        return snapshot(location, _NAMES)
     except Exception as error:
         reason = first_line(error)
         raise UserError(

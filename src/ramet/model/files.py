@@ -13,7 +13,7 @@ DESCRIPTION = "base"
 TENSORS = "tensors"
 
 _PATTERNS = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.safetensors"]
-_IGNORED = ["*/*", "consolidated*"]
+_IGNORED = ["consolidated*", "*_results.json", "trainer_state.json"]
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -67,7 +67,7 @@ def fetch(name: str) -> Path:
 
 def download(name: str, revision: str | None = None) -> Path:
     try:
-        return snapshot(name, revision=revision, allow_patterns=_PATTERNS, ignore_patterns=_IGNORED)
+        return snapshot(name, _PATTERNS, _IGNORED, revision)
     except Exception as error:
         reason = first_line(error)
         raise UserError(
