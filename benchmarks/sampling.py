@@ -19,13 +19,15 @@ from statistics import median
 from side_by_side import MODEL, listed, read_gsm8k
 from transformers import AutoTokenizer
 
+from ramet.model import files
+
 SIDES = "ramet", "generate", "continuous", "vllm", "vllm_eager"
 
 
 def run_side(side: str, python: str, batches: list[list[list[int]]]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         job, log = Path(folder, "job.json"), Path(folder, "log")
-        job.write_text(json.dumps({"side": side, "model": MODEL, "batches": batches}))
+        job.write_text(json.dumps({"side": side, "model": str(files.fetch(MODEL)), "batches": batches}))
         # ramet tunes glibc's allocator for itself, so the peers get a fast one too.
         allocator = {"LD_PRELOAD": found} if side != "ramet" and (found := find_library("tcmalloc_minimal")) else {}
         with log.open("w") as output:

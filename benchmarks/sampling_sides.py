@@ -1,6 +1,6 @@
 """One side of `sampling.py`: `python sampling_sides.py JOB.json` adds each step's seconds to that file.
 
-A side is a function of the model's name. It returns one of a step's prompts, which returns the length of every reply.
+A side is a function of the model's folder. It returns one of a step's prompts, which returns the length of every reply.
 """
 
 import json
