@@ -24,10 +24,10 @@ from ramet.model import files
 SIDES = "ramet", "generate", "continuous", "vllm", "vllm_eager"
 
 
-def run_side(side: str, python: str, batches: list[list[list[int]]]) -> list[float]:
+def run_side(side: str, python: str, model: Path, batches: list[list[list[int]]]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         job, log = Path(folder, "job.json"), Path(folder, "log")
-        job.write_text(json.dumps({"side": side, "model": str(files.fetch(MODEL)), "batches": batches}))
+        job.write_text(json.dumps({"side": side, "model": str(model), "batches": batches}))
         # ramet tunes glibc's allocator for itself, so the peers get a fast one too.
         allocator = {"LD_PRELOAD": found} if side != "ramet" and (found := find_library("tcmalloc_minimal")) else {}
         with log.open("w") as output:
@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[2, 8], help="questions per step")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    args, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(MODEL)
+    args, model = parser.parse_args(), files.fetch(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for count in args.prompts:
         asked = [
@@ -54,7 +55,7 @@ def main() -> None:
         batches, seconds = [ids[start : start + count] for start in range(0, len(ids), count)], {}
         for side in args.sides:
             if python := args.vllm_python if side.startswith("vllm") else sys.executable:
-                seconds[side] = run_side(side, python, batches)
+                seconds[side] = run_side(side, python, model, batches)
                 first = next(iter(seconds.values()))
                 ratios = [theirs / ours for theirs, ours in zip(seconds[side], first, strict=True)]
                 print(f"{count} x 8, {side}: {listed(seconds[side])} s; {median(ratios):.2f}x as long", flush=True)

@@ -12,16 +12,16 @@ from pathlib import Path
 REPLIES, NEW_TOKENS, SEQ_LEN = 8, 128, 1024
 
 
-def ramet(name):
-    from ramet.model import files, load
+def ramet(folder):
+    from ramet.model import load
     from ramet.model.device import Device
     from ramet.records import Request
     from ramet.sample.config import EngineConfig
     from ramet.sample.engine import Engine
 
-    folder = files.fetch(name)
-    model = load.load_model(name, folder, load.load_config(name, folder, SEQ_LEN), Device().torch)
-    engine = Engine(model, EngineConfig(), SEQ_LEN, load.load_tokenizer(name, folder).decode)
+    path = Path(folder)
+    model = load.load_model(folder, path, load.load_config(folder, path, SEQ_LEN), Device().torch)
+    engine = Engine(model, EngineConfig(), SEQ_LEN, load.load_tokenizer(folder, path).decode)
     engine.publish(0)
 
     def sample(prompts):
@@ -33,20 +33,20 @@ def ramet(name):
     return sample
 
 
-def _stock(name):
+def _stock(folder):
     """With no stop token, and without the top-k that `generate` applies unasked."""
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, pad_token_id=0)
     return model
 
 
-def generate(name):
+def generate(folder):
     import torch
 
-    model = _stock(name)
+    model = _stock(folder)
 
     def sample(prompts):
         width = max(map(len, prompts))
@@ -57,10 +57,10 @@ def generate(name):
     return sample
 
 
-def continuous(name):
+def continuous(folder):
     from transformers import ContinuousBatchingConfig
 
-    model = _stock(name)
+    model = _stock(folder)
     model.generation_config.eos_token_id = -1
     # Small pages, so that siblings share most of their prompt.
     settings = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=1024)
@@ -73,12 +73,12 @@ def continuous(name):
     return sample
 
 
-def vllm(name, eager=False):
+def vllm(folder, eager=False):
     # Unless it is told, it keeps one core for its scheduler.
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
     from vllm import LLM, SamplingParams
 
-    model = LLM(name, dtype="float32", enforce_eager=eager, max_model_len=SEQ_LEN, kv_cache_memory_bytes=2 * 10**9)
+    model = LLM(folder, dtype="float32", enforce_eager=eager, max_model_len=SEQ_LEN, kv_cache_memory_bytes=2 * 10**9)
     settings = SamplingParams(n=REPLIES, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False)
 
     def sample(prompts):
@@ -88,8 +88,8 @@ def vllm(name, eager=False):
     return sample
 
 
-def vllm_eager(name):
-    return vllm(name, eager=True)
+def vllm_eager(folder):
+    return vllm(folder, eager=True)
 
 
 def main(file: Path) -> None:

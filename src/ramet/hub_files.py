@@ -26,6 +26,7 @@ def snapshot(name: str, patterns: Sequence[str], ignored: Sequence[str] = (), re
     wanted = sorted(filter_repo_objects(listed, **selection), key=lambda file: file.endswith(".safetensors"))
     if not wanted:
         raise FileNotFoundError(f"it has none of {', '.join(patterns)}")
-    commit = resolve_revision(name, revision=revision)  # which also records it, for use offline
+    # The listing names the commit too, but only this records it in the cache, for use offline.
+    commit = resolve_revision(name, revision=revision)
     fetched = [hf_hub_download(name, file, revision=commit) for file in wanted]
     return Path(fetched[0]).parent

@@ -54,6 +54,7 @@ def download(mirror, tmp_path):
     def run(*arguments, offline=False):
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_OFFLINE": str(int(offline))}
         settings |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "NO_PROXY": "127.0.0.1"}
+        settings |= {"TQDM_POSITION": "-1"}  # bars as on a terminal
         code = f"from ramet.model import files; print(files.download(*{arguments}))"
         return subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
 
@@ -68,7 +69,9 @@ def contents(done):
 @pytest.mark.parametrize(("revision", "commit"), [(None, NEW), (OLD, OLD)])
 def test_a_model_is_fetched_once_and_then_opens_quietly_with_or_without_the_hub(download, revision, commit):
     expected = {file: f"{file} at {commit}" for file in WANTED}
-    assert contents(download("org/tiny", revision)) == expected
+    first = download("org/tiny", revision)
+    assert contents(first) == expected
+    assert "model.safetensors" in first.stderr, "a download shows a bar"
     for offline in (False, True):
         again = download("org/tiny", revision, offline=offline)
         assert (contents(again), again.stderr) == (expected, "")
