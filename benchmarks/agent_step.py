@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import ramet
-from ramet.monitor.json_lines import read_lines
+from ramet.rundir.json_lines import read_lines
 
 SOURCE = {"name": "agent", "env": {"id": f"{Path(__file__).with_name('episode_envs.py')}:four_turns"}}
 CONFIG = {

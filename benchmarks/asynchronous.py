@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from ramet import Environment
-from ramet.monitor.json_lines import read_lines
+from ramet.rundir.json_lines import read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 4

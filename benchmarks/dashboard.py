@@ -17,11 +17,11 @@ from statistics import median
 import httpx
 from playwright.sync_api import sync_playwright
 
-from ramet.monitor.episode_records import episode_record
-from ramet.monitor.json_lines import JsonLines
-from ramet.monitor.run_directory import RunDirectory
 from ramet.records import Completion, Episode, Group, Request, Turn
 from ramet.rollouts import Reply, Result
+from ramet.rundir.episode_records import episode_record
+from ramet.rundir.json_lines import JsonLines
+from ramet.rundir.run_directory import RunDirectory
 
 KEYS = """reward/mean loss/mean entropy/mean mismatch_kl/mean optim/grad_norm optim/lr time/step time/wait time/train
 tokens/flat tokens/computed episodes/errors episodes/timeouts episodes/ok episodes/tokens episodes/cut_off perf/mfu

@@ -72,24 +72,24 @@ def environment(task_bytes: int = 0, turns: list[int] | None = None) -> Environm
 
 
 def skip_the_model() -> None:
-    from ramet.sample.draw import Drawn
-    from ramet.sample.runner import Runner
+    from ramet.sample.engine.model_runner import ModelRunner
+    from ramet.sample.engine.sampler import SampledToken
     from ramet.train import trainer
 
     def run(self, plan):
-        return [Drawn(40 + (job.request.seed + len(job.tokens)) % 50, -1.0, None, {}) for job in plan.sampling]
+        return [SampledToken(40 + (job.request.seed + len(job.tokens)) % 50, -1.0, None, {}) for job in plan.to_sample]
 
-    Runner.run = run
+    ModelRunner.run = run
     trainer.own_forests = lambda forests, mesh: []
     trainer.clip_gradient = lambda *arguments: 0.0
 
 
 def launch_with_timers(report: Path, arguments: list[str]) -> None:
     """Run `ramet` in this process, and write down the processor time that had passed as each step began."""
-    from ramet.launch.cli import main
+    from ramet.cli.main import main
     from ramet.orchestrate.orchestrator import Orchestrator
-    from ramet.sample.engine import Engine
-    from ramet.sample.runner import Runner
+    from ramet.sample.engine.core import Engine
+    from ramet.sample.engine.model_runner import ModelRunner
     from ramet.train import trainer
 
     in_model = Counter()
@@ -108,7 +108,7 @@ def launch_with_timers(report: Path, arguments: list[str]) -> None:
 
         setattr(owner, name, timed)
 
-    count(Runner, "run", 1)
+    count(ModelRunner, "run", 1)
     count(Engine, "publish", 1)
     count(trainer.ForestTrainer, "step", 1)
     count(trainer, "forests_for", -1)

@@ -20,18 +20,18 @@ from transformers import AutoTokenizer
 
 from ramet.algorithms.grpo import GRPO
 from ramet.chat.renderer import Renderer
-from ramet.launch.loader import load_dict
+from ramet.config.loader import load_dict
 from ramet.monitor.config import ReportingConfig
 from ramet.monitor.monitor import Monitor
-from ramet.monitor.run_directory import RunDirectory
+from ramet.orchestrate.chat_clients import TokenChatClient
 from ramet.orchestrate.config import ConcurrencyConfig, OrchestratorConfig
 from ramet.orchestrate.dispatch import Dispatcher
 from ramet.orchestrate.mixture import Mixture
 from ramet.orchestrate.orchestrator import Orchestrator
-from ramet.orchestrate.player import Player
-from ramet.orchestrate.source import Source, started
-from ramet.orchestrate.speakers import TokenSpeaker
+from ramet.orchestrate.rollout_runner import RolloutRunner
+from ramet.orchestrate.source import Source, running_sources
 from ramet.records import Completion, StepResult
+from ramet.rundir.run_directory import RunDirectory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_TOKENS = 32
@@ -76,12 +76,12 @@ async def run(episodes, inflight, monitor):
     steps, own = episodes // config.batch_size, config.train.source[0]
     source = Source("train", own, config.group_size, 0, monitor.run.log_stem)
     renderer, scripted = Renderer(AutoTokenizer.from_pretrained(MODEL)), Scripted()
-    monitor.use_vocabulary(renderer.decode)
+    monitor.set_token_decoder(renderer.decode)
     dispatcher = Dispatcher(ConcurrencyConfig(max_inflight=inflight), lockstep=False)
-    speaker = TokenSpeaker(MODEL, renderer, scripted, dispatcher, seq_len=2048)
-    async with started([source]), aclosing(Player(dispatcher, {source: speaker}, {})) as player:
-        monitor.watch(player)
-        parts = Mixture({source: own}, None), {source.name: GRPO(config.algo)}, player, scripted, scripted, monitor
+    client = TokenChatClient(MODEL, renderer, scripted, dispatcher, seq_len=2048)
+    async with running_sources([source]), aclosing(RolloutRunner(dispatcher, {source: client}, {})) as runner:
+        monitor.add_component(runner)
+        parts = Mixture({source: own}, None), {source.name: GRPO(config.algo)}, runner, scripted, scripted, monitor
         orchestrator, start, done, memory = Orchestrator(config, steps, *parts), time.perf_counter(), 0, []
         for step in range(1, steps + 1):
             await orchestrator.prepare(step)

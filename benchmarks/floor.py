@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ramet.model.products import onednn_linear
+from ramet.model.cpu.matmul import onednn_linear
 
 
 def matrix_rate(size: int = 2048, repeats: int = 20) -> float:

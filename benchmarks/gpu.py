@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from ramet.model import support
 from ramet.model.config import TrainerModelConfig
-from ramet.model.training_setup import prepare_for_training
+from ramet.model.hf import verify
+from ramet.model.hf.training_setup import prepare_for_training
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.config import EngineConfig
-from ramet.sample.engine import Engine
+from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
@@ -70,9 +70,9 @@ def main() -> None:
     print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else 'a CPU'}:")
 
     config = Qwen3Config(**SHAPE, **HEADS, num_hidden_layers=args.layers)
-    model = support.adopt("random", AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device))
+    model = verify.wrap_and_verify("random", AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device))
     options = TrainerModelConfig(compile=args.compile, fp8=args.fp8, attn=args.attn, ac={} if args.ac else None)
-    prepare_for_training(model, "random", Path(), options, "rl", seed=0)
+    prepare_for_training(model, "random", Path(), options, seed=0)
     for objective in ("rl", "sft"):
         trainer = ForestTrainer(model, TrainerConfig(micro_batch_tokens=args.tokens), objective)
         times = [seconds_of(trainer.step, 1, batch(model, objective, args.tokens, n)) for n in range(WARM_UP + STEPS)]

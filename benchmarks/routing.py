@@ -12,7 +12,7 @@ from itertools import count
 from statistics import mean
 
 from ramet.orchestrate.config import ConcurrencyConfig
-from ramet.orchestrate.inflight_cap import InflightCap
+from ramet.orchestrate.dispatch import InflightCap
 from ramet.records import Load
 from ramet.sample.remote.router import Router
 

@@ -30,16 +30,16 @@ def write_rows(file: Path, count: int) -> None:
 
 def check_twice(file: Path) -> None:
     """Read and check the file as a new run does, and then as a resumed one. Print the seconds of each."""
-    from ramet.launch.config import SFTConfig
-    from ramet.launch.loader import load_dict
-    from ramet.launch.sft_data import SFTData, model_limits
-    from ramet.launch.stopping import run_to_completion
-    from ramet.model import files
+    from ramet.config.loader import load_dict
+    from ramet.config.schemas import SFTConfig
+    from ramet.model import model_files
     from ramet.monitor.monitor import Monitor
-    from ramet.monitor.run_directory import RunDirectory
+    from ramet.recipes.sft_data import SFTData, model_limits
+    from ramet.rundir.run_directory import RunDirectory
+    from ramet.system.signals import run_to_completion
 
     config = load_dict(SFTConfig, {"model": {"name": MODEL}, "data": {"name": str(file)}})
-    origin = files.fetch(MODEL, weights=False)
+    origin = model_files.fetch(MODEL, weights=False)
     model_limits(config, origin)
     monitor = Monitor(RunDirectory(file.parent, "sft"), config)
     state = None

@@ -19,7 +19,7 @@ from statistics import median
 from side_by_side import MODEL, listed, read_gsm8k
 from transformers import AutoTokenizer
 
-from ramet.model import files
+from ramet.model import model_files
 
 SIDES = "ramet", "generate", "continuous", "vllm", "vllm_eager"
 
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[2, 8], help="questions per step")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    args, model = parser.parse_args(), files.fetch(MODEL)
+    args, model = parser.parse_args(), model_files.fetch(MODEL)
     tokenizer = AutoTokenizer.from_pretrained(model)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for count in args.prompts:

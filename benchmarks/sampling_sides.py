@@ -13,14 +13,14 @@ REPLIES, NEW_TOKENS, SEQ_LEN = 8, 128, 1024
 
 
 def ramet(folder):
-    from ramet.model import load
     from ramet.model.device import Device
+    from ramet.model.hf import load
     from ramet.records import Request
     from ramet.sample.config import EngineConfig
-    from ramet.sample.engine import Engine
+    from ramet.sample.engine.core import Engine
 
     path = Path(folder)
-    model = load.load_model(folder, path, load.load_config(folder, path, SEQ_LEN), Device().torch)
+    model = load.load_model(folder, path, load.load_config(folder, path, SEQ_LEN), Device().torch_device)
     engine = Engine(model, EngineConfig(), SEQ_LEN, load.load_tokenizer(folder, path).decode)
     engine.publish(0)
 
@@ -33,7 +33,7 @@ def ramet(folder):
     return sample
 
 
-def _stock(folder):
+def _hf_model(folder):
     """With no stop token, and without the top-k that `generate` applies unasked."""
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
@@ -46,7 +46,7 @@ def _stock(folder):
 def generate(folder):
     import torch
 
-    model = _stock(folder)
+    model = _hf_model(folder)
 
     def sample(prompts):
         width = max(map(len, prompts))
@@ -60,7 +60,7 @@ def generate(folder):
 def continuous(folder):
     from transformers import ContinuousBatchingConfig
 
-    model = _stock(folder)
+    model = _hf_model(folder)
     model.generation_config.eos_token_id = -1
     # Small pages, so that siblings share most of their prompt.
     settings = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=1024)

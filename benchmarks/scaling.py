@@ -43,11 +43,12 @@ SIZES = {"base": Size(1, 256, 16), "10x batch": Size(10, 256, 16), "10x context"
 def run_steps(size: Size, steps: int) -> dict:
     import numpy as np
 
-    from ramet.model import copies, files, load
+    from ramet.model import model_files, packed_weights
     from ramet.model.device import Device
+    from ramet.model.hf import load
     from ramet.records import Request, Sample, targets_at
     from ramet.sample.config import EngineConfig
-    from ramet.sample.engine import Engine
+    from ramet.sample.engine.core import Engine
     from ramet.train.config import TrainerConfig
     from ramet.train.trainer import ForestTrainer
 
@@ -55,8 +56,10 @@ def run_steps(size: Size, steps: int) -> dict:
         fields = {"logprob": job.completion.logprobs, "advantage": rng.gauss(), "rl_weight": 1, "temperature": 1}
         return Sample(np.array(job.tokens), targets_at(range(size.prompt, len(job.tokens)), **fields))
 
-    folder, config, rng = files.fetch(MODEL), TrainerConfig(), random.Random(0)
-    model = load.load_model(MODEL, folder, load.load_config(MODEL, folder, SEQ_LEN), Device().torch, config.model)
+    folder, config, rng = model_files.fetch(MODEL), TrainerConfig(), random.Random(0)
+    model = load.load_model(
+        MODEL, folder, load.load_config(MODEL, folder, SEQ_LEN), Device().torch_device, config.model
+    )
     engine, trainer = Engine(model, EngineConfig(), SEQ_LEN, str), ForestTrainer(model, config)
     fixed = psutil.Process().memory_full_info().pss + 3 * sum(weight.nbytes for weight in model.parameters())
     result = {"fixed": fixed, "sampling": [], "training": []}
@@ -67,7 +70,7 @@ def run_steps(size: Size, steps: int) -> dict:
         jobs = [engine.add(Request(prompt, size.reply, seed=seed)) for seed, prompt in enumerate(prompts * REPLIES)]
         while engine.busy:
             engine.step()
-        copies.drop_trained(model)
+        packed_weights.drop_trained(model)
         sampled = time.perf_counter()
         assert trainer.step(step, list(map(sample_of, jobs))).updated
         if step > 1:

@@ -43,7 +43,7 @@ def save_model(folder: Path) -> None:
 
 def train(folder: Path, top_p: float, episodes: int) -> dict:
     import ramet
-    from ramet.monitor.json_lines import read_lines
+    from ramet.rundir.json_lines import read_lines
 
     sampling = {"max_completion_tokens": REPLY_TOKENS, "top_p": top_p}
     source = {"name": "flat", "env": {"id": f"{__file__}:environment"}}
@@ -81,9 +81,9 @@ def read_rows(folder: Path, size: int) -> dict:
 
     from ramet.chat.renderer import Renderer
     from ramet.data.config import DataConfig
-    from ramet.data.examples import open_examples
+    from ramet.data.sft_dataset import open_sft_dataset
     from ramet.errors import UserError
-    from ramet.orchestrate.supervised import Feed, ModelLimits
+    from ramet.orchestrate.sft_loader import ModelLimits, SFTLoader
 
     renderer = Renderer(AutoTokenizer.from_pretrained(folder / "model"))
     results = {}
@@ -94,7 +94,11 @@ def read_rows(folder: Path, size: int) -> dict:
             started = time.process_time()
             config = DataConfig(name=str(file), seq_len=seq_len)
             try:
-                rows = Feed(config, open_examples(config, 0), renderer, ModelLimits(CONTEXT)).batch(0, 1).rows
+                rows = (
+                    SFTLoader(config, open_sft_dataset(config, 0), renderer, ModelLimits(CONTEXT))
+                    .batch(0, 1)
+                    .row_counts
+                )
                 fate = "cut" if rows["cut"] else "dropped" if rows["dropped"] else "whole"
             except UserError as error:
                 assert "the model takes at most" in str(error), error

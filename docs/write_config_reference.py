@@ -8,13 +8,12 @@ from pathlib import Path
 from pydantic import AliasChoices, BaseModel
 from pydantic_core import to_jsonable_python
 
+from ramet.cli.serve import ServeConfig
+from ramet.config.help import declaring_class, fill_descriptions
+from ramet.config.option_types import TYPE_KEY, Shape, field_shape
+from ramet.config.schemas import EvalConfig, RLConfig, SFTConfig
+from ramet.config.tree import show
 from ramet.env.builtin.config import BUILTINS
-from ramet.launch.config import RLConfig, SFTConfig
-from ramet.launch.eval_config import EvalConfig
-from ramet.launch.loader.descriptions import declaring_class, fill_descriptions
-from ramet.launch.loader.shapes import TYPE_KEY, Shape, field_shape
-from ramet.launch.loader.tree import show
-from ramet.launch.serve import ServeConfig
 from ramet.options import Marker
 
 PAGE = Path(__file__).with_name("config-reference.md")

@@ -4,7 +4,7 @@ import pytest
 
 from ramet.records import Request
 from ramet.sample.config import EngineConfig
-from ramet.sample.engine import Engine
+from ramet.sample.engine.core import Engine
 from tests import tiny
 
 
@@ -30,7 +30,7 @@ def groups(temperature=1.0, count=3, siblings=4, max_tokens=12):
     ]
 
 
-def assert_stock_logprobs(reference, requests, completions):
+def assert_hf_logprobs(reference, requests, completions):
     for request, completion in zip(requests, completions, strict=True):
-        expected = tiny.stock_logprobs(reference, request.prompt_ids + completion.token_ids, request.temperature)
+        expected = tiny.hf_logprobs(reference, request.prompt_ids + completion.token_ids, request.temperature)
         assert completion.logprobs == pytest.approx(expected[-len(completion.token_ids) :].tolist(), abs=2e-5)

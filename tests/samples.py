@@ -36,5 +36,7 @@ def mixed_samples(seed, kept=False):
         if kept and number % 4:
             others = (rng.integers(VOCABULARY, size=rng.integers(30)) for _ in targets)
             tokens = sample.token_ids[targets["index"]]
-            sample.kept = [np.union1d(ids, token).astype(np.int32) for ids, token in zip(others, tokens, strict=True)]
+            sample.sampling_mask = [
+                np.union1d(ids, token).astype(np.int32) for ids, token in zip(others, tokens, strict=True)
+            ]
     return samples

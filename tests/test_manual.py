@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ramet.launch.commands import COMMANDS
-from ramet.launch.loader import load_arguments
+from ramet.config.loader import load_arguments
+from ramet.recipes.launch import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

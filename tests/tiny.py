@@ -4,8 +4,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from ramet.model import load
-from ramet.model.kinds import stock_class
+from ramet.model.architecture import auto_model_class
+from ramet.model.hf import load
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
@@ -53,24 +53,24 @@ def save(folder, family="llama", seed=0, dtype=torch.float32, **overrides):
     if tower := sizes.pop("vision_config", None):
         sizes = {"text_config": sizes, "vision_config": tower}
     config = AutoConfig.for_model(family, **sizes)
-    stock_class(config).from_config(config).to(dtype).save_pretrained(folder)
+    auto_model_class(config).from_config(config).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
-def ours(folder):
+def ramet_model(folder):
     return load.load_model(str(folder), folder, load.load_config(str(folder), folder, 64), CPU)
 
 
-def stock(folder):
+def hf_model(folder):
     return (
-        stock_class(AutoConfig.from_pretrained(folder))
+        auto_model_class(AutoConfig.from_pretrained(folder))
         .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
         .eval()
     )
 
 
-def stock_logprobs(model, tokens, temperature=1.0):
+def hf_logprobs(model, tokens, temperature=1.0):
     """Of every token after the first, one sequence at a time."""
     tokens = torch.as_tensor(tokens)
     logits = model(tokens[None], use_cache=False).logits[0, :-1]

@@ -22,9 +22,9 @@ def run(
     Raises `UserError` for a mistake in the config or the files that it names, and `RunError` for a failed run.
     """
     # These are imported here, so that importing an environment file stays quick.
-    from ramet.launch.commands import run_dict
-    from ramet.monitor.texts import printable
-    from ramet.streams import protected_streams
+    from ramet.monitor.formatting import printable
+    from ramet.recipes.launch import run_dict
+    from ramet.system.streams import protected_streams
 
     with protected_streams():
         try:

@@ -1,4 +1,4 @@
-from ramet.launch.cli import main
+from ramet.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["bad_call", "tool_error", "tool_bug", "background", "logged", "refused", "retried"]
+ErrorKind = Literal["bad_call", "tool_error", "tool_bug", "background", "logged", "refused", "retried"]
 """
 - `bad_call`: the model's call named no tool, did not parse, or had the wrong arguments. No tool ran.
 - `tool_error`: a tool raised an exception that its input may explain.
@@ -25,7 +25,7 @@ MAX_TEXT = 8_000
 _FRAME = re.compile(r'^[ |]*File "(.*)", line (\d+)', re.MULTILINE)
 
 
-def place_of(text: str) -> str:
+def error_location(text: str) -> str:
     """Return what tells one failure from another of its type, whatever the reply that led to it.
 
     That is the innermost line of a traceback outside Python's library and the installed packages, if there is one.
@@ -38,7 +38,7 @@ def place_of(text: str) -> str:
     return (own_frames or frames)[-1]
 
 
-def shortened(text: str) -> str:
+def truncate_middle(text: str) -> str:
     """Leave out the middle of a long traceback. An exception's message may hold a whole file."""
     if len(text) <= MAX_TEXT:
         return text
@@ -50,7 +50,7 @@ def shortened(text: str) -> str:
 class CaughtError:
     """Two of these are equal if they differ only in their text."""
 
-    kind: Kind
+    kind: ErrorKind
     cause: str
     """The word to count it by, which is usually the exception's type."""
     tool: str | None = None
@@ -64,7 +64,7 @@ class ToolSuccess:
     tool: str
 
 
-Report = CaughtError | ToolSuccess
+RolloutEvent = CaughtError | ToolSuccess
 
 
 @dataclass
@@ -74,11 +74,11 @@ class CaughtErrors:
     counts: Counter[CaughtError] = field(default_factory=Counter)
     tool_successes: Counter[str] = field(default_factory=Counter)
     """How many calls of each tool returned a result."""
-    read_from_messages: bool = False
+    inferred_from_messages: bool = False
     """Whether the tools ran outside `tool_loop`, so that only their messages to the model are known."""
     _failure: CaughtError | None = None
 
-    def add(self, report: Report) -> None:
+    def add(self, report: RolloutEvent) -> None:
         if isinstance(report, ToolSuccess):
             self.tool_successes[report.tool] += 1
         elif report in self.counts or sum(error.kind == report.kind for error in self.counts) < MAX_CAUSES:
@@ -88,12 +88,12 @@ class CaughtErrors:
 
     def add_refusal(self, message: str) -> None:
         """Count a request that the endpoint refused. An agent may swallow that, and go on without the model."""
-        self.add(CaughtError("refused", "BadRequest", None, place_of(message), shortened(message)))
+        self.add(CaughtError("refused", "BadRequest", None, error_location(message), truncate_middle(message)))
 
     def attempt_failed(self, cause: str | None, text: str | None) -> None:
         """Remember the error that ended an attempt. It is counted only if another attempt takes its place."""
         text = text or ""
-        self._failure = CaughtError("retried", cause or "error", None, place_of(text), shortened(text))
+        self._failure = CaughtError("retried", cause or "error", None, error_location(text), truncate_middle(text))
 
     def begin_attempt(self) -> None:
         """Forget the calls of an earlier attempt, as the episode forgets its turns."""

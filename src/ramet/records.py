@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ramet.caught_errors import CaughtErrors
 from ramet.rollouts import DEFAULT_SEAT, FinishReason, Message, Outcome, Reply, Result, Task, Transcript
-from ramet.shared_lists import SharedList, may_share, shared_length
+from ramet.shared_lists import SharedList, shared_list_field, shared_prefix_length
 
 if TYPE_CHECKING:
     from ramet.sampling_masks import SamplingMask
@@ -46,7 +46,7 @@ class Image:
         return self.start + self.offsets
 
 
-@may_share("prompt_ids")
+@shared_list_field("prompt_ids")
 @dataclass(frozen=True)
 class Request:
     """One completion to sample. The same request to the same weights gives the same tokens."""
@@ -59,9 +59,9 @@ class Request:
     stop: tuple[str, ...] = ()
     top_p: float = 1.0
     top_k: int | None = None
-    record_kept: bool = True
+    return_sampling_mask: bool = True
     """Whether the completion lists the sets that top-p and top-k kept."""
-    list_kept: bool = False
+    full_sampling_mask: bool = False
     """Whether each of those sets is a list of ids, however wide, as vLLM's `sampling_mask` is."""
     top_logprobs: int = 0
     cache_salt: str = ""
@@ -81,7 +81,7 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     """Every policy version that sampled one of the tokens, oldest first."""
     finish_reason: FinishReason = "length"
-    kept: list["SamplingMask"] | None = None
+    sampling_mask: list["SamplingMask"] | None = None
     """With top-p or top-k: per token, the set that it was drawn from, as `ramet.sampling_masks` describes."""
     routes: NDArray[np.int16] | None = None
     """With router replay, [N, layers, k]: the experts of the prompt's tokens and the reply's, but for the last."""
@@ -117,7 +117,9 @@ class Turn:
 
     def extends(self, earlier: "Turn") -> bool:
         """Return whether this turn is known to add messages and tokens to those of an earlier one."""
-        adds_messages = shared_length(earlier.messages, self.messages) == earlier.message_count < self.message_count
+        adds_messages = (
+            shared_prefix_length(earlier.messages, self.messages) == earlier.message_count < self.message_count
+        )
         return adds_messages and earlier.token_count < self.token_count
 
     # Each later call of the episode reads these three, so they are worked out once.
@@ -264,7 +266,7 @@ class Sample:
     token_ids: Ints
     targets: NDArray[np.void]
     """One `TARGET` record per trained token."""
-    kept: list["SamplingMask"] | None = None
+    sampling_mask: list["SamplingMask"] | None = None
     """Per target, as in `Completion`."""
     routes: NDArray[np.int16] | None = None
     """As in `Completion`: for every token before the last target, at least."""
@@ -275,7 +277,14 @@ class Sample:
         whole = self.token_ids.base
         if not isinstance(whole, np.ndarray) or whole.ndim != 1 or not _is_start_of(self.token_ids, whole):
             whole = self.token_ids
-        return _sample_from_start, (whole, len(self.token_ids), self.targets, self.kept, self.routes, self.images)
+        return _sample_from_start, (
+            whole,
+            len(self.token_ids),
+            self.targets,
+            self.sampling_mask,
+            self.routes,
+            self.images,
+        )
 
 
 def _is_start_of(view: Ints, whole: Ints) -> bool:

@@ -1,10 +1,14 @@
-"""The data that a user's rollout sees. Apart from `records`, so that a worker starts without NumPy."""
+"""The data that a user's rollout sees. Apart from `records`, so that a worker starts without NumPy.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+The fields of a chat request that reach the chat template as arguments of the same name.
+"""
 
-from ramet.shared_lists import may_share
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, cast
+
+from ramet.errors import UserError
+from ramet.shared_lists import shared_list_field
 
 Message = dict[str, Any]
 Task = dict[str, Any]
@@ -15,7 +19,7 @@ Outcome = Literal["ok", "miss", "timeout", "error", "cancelled"]
 DEFAULT_SEAT = "policy"
 
 
-@may_share("prompt_ids")
+@shared_list_field("prompt_ids")
 @dataclass(frozen=True)
 class Reply:
     """What `policy.chat` returns."""
@@ -60,3 +64,51 @@ class Transcript:
     """One per call of the policy."""
     messages: list[Message]
     """The conversation of the last call, with its reply."""
+
+
+TEMPLATE_FIELDS = ("reasoning_effort", "documents")
+"""Each asks something of the model. Any other argument has no effect where it is not read, as in transformers."""
+
+
+def check_template_fields(names: Collection[str], template_reads: Callable[[str], bool]) -> None:
+    for name in TEMPLATE_FIELDS:
+        if name in names and not template_reads(name):
+            raise UserError(f"This model's chat template never reads {name}. Leave it out of the request.")
+
+
+@dataclass(frozen=True)
+class StoredReply(Reply):
+    """The reply to a call that has a number. The launcher has kept the call, so that later ones may continue it."""
+
+    continued: bool = False
+    """Whether `prompt_ids` are only those that follow the prompt of the call that this one continued."""
+
+
+def with_prompt_ids(reply: Reply, prompt_ids: Sequence[int], kind: type[Reply] = Reply, **more: Any) -> Reply:
+    """Return the reply with these prompt ids, which may be a `SharedList`."""
+    values = {field.name: getattr(reply, field.name) for field in fields(Reply) if field.name != "prompt_ids"}
+    return kind(prompt_ids=cast(list[int], prompt_ids), **values, **more)
+
+
+@dataclass(frozen=True)
+class ChatCall:
+    messages: list[Message]
+    tools: list[Any]
+    max_completion_tokens: int | None
+    stop: tuple[str, ...]
+    train: bool
+    seat: str
+    model: str | None
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template for this call, over those of the config."""
+    sampling: dict[str, float] = field(default_factory=dict)
+    """The `temperature` and `top_p` that the caller asks for. They apply where the reply is not trained."""
+    number: int | None = None
+    """The number by which a later call of the episode may continue this one."""
+    continues: int | None = None
+    """The number of an answered call whose messages come before `messages`."""
+    worker_error: str | None = None
+    """Why the worker refused this call. It is sent all the same, so that it counts against the episode's budget."""
+
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -14,7 +14,7 @@ MAX_OPEN_STORES = 64
 """How many conversations of one episode may go on side by side, and each still be stored once."""
 
 
-class Store(Generic[T]):
+class BackingStore(Generic[T]):
     """Items that are only ever appended to, so that a list of the first few never changes."""
 
     def __init__(self, items: list[T]) -> None:
@@ -24,13 +24,13 @@ class Store(Generic[T]):
 class SharedList(Sequence[T]):
     """The first `length` items of a store. It is equal to a list of them, and a slice of it is a list."""
 
-    def __init__(self, store: Store[T], length: int) -> None:
+    def __init__(self, store: BackingStore[T], length: int) -> None:
         self.store = store
         self.length = length
 
     def extended(self, more: Sequence[T]) -> "SharedList[T]":
         """Return this list with more items. It shares the store, unless another list has already gone on from here."""
-        store = self.store if len(self.store.items) == self.length else Store(self[:])
+        store = self.store if len(self.store.items) == self.length else BackingStore(self[:])
         store.items += more
         return SharedList(store, len(store.items))
 
@@ -61,11 +61,11 @@ class SharedLists(Generic[T]):
     """Stores lists, each together with a recent one that it starts with."""
 
     def __init__(self) -> None:
-        self._stores: list[Store[T]] = []  # the most recently used is first
+        self._stores: list[BackingStore[T]] = []  # the most recently used is first
 
     def add(self, items: list[T]) -> SharedList[T]:
         if not items:
-            return SharedList(Store([]), 0)
+            return SharedList(BackingStore([]), 0)
         for place, store in enumerate(self._stores):
             length = len(store.items)
             if store.items[-1:] != items[length - 1 : length]:
@@ -76,12 +76,12 @@ class SharedLists(Generic[T]):
                 break
             del store.items[length:]
         else:
-            store = Store(list(items))
+            store = BackingStore(list(items))
         self._stores = [store, *self._stores[: MAX_OPEN_STORES - 1]]
         return SharedList(store, len(items))
 
 
-def may_share(name: str) -> Callable[[type[T]], type[T]]:
+def shared_list_field(name: str) -> Callable[[type[T]], type[T]]:
     """Let a dataclass's field be given a `SharedList`, and still read as a plain list.
 
     Each read of a shared list builds a new list. What was given is in the attribute `shared_<name>`.
@@ -102,7 +102,7 @@ def may_share(name: str) -> Callable[[type[T]], type[T]]:
     return decorate
 
 
-def shared_length(first: Sequence[T], second: Sequence[T]) -> int:
+def shared_prefix_length(first: Sequence[T], second: Sequence[T]) -> int:
     """Return how many items the two are known to start with in common, without comparing any."""
     if isinstance(first, SharedList) and isinstance(second, SharedList) and first.store is second.store:
         return min(first.length, second.length)

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from ramet.algorithms.config import GRPOConfig, HierarchicalGRPOConfig, LengthPenaltyConfig, RAEConfig
-from ramet.algorithms.grpo import GRPO, MaxRL
-from ramet.algorithms.seats import RAE, HierarchicalGRPO
-from ramet.orchestrate.curriculum import Curriculum
-from ramet.orchestrate.floors import Floors
-from ramet.orchestrate.source_config import CurriculumConfig
-from ramet.orchestrate.statistics import train_metrics
+from ramet.algorithms.grpo import GRPO, RAE, HierarchicalGRPO, MaxRL
+from ramet.orchestrate.config import CurriculumConfig
+from ramet.orchestrate.mixture import Curriculum
+from ramet.orchestrate.reward_floors import RewardFloors
+from ramet.orchestrate.train_metrics import train_metrics
 from tests.algorithms.groups import episode, group, seated
 from tests.algorithms.test_advantages import custom
 
@@ -30,10 +29,10 @@ def unfinished(finished, outcome="timeout"):
 
 
 def scored(*episodes, floors=None):
-    floors = floors or Floors()
+    floors = floors or RewardFloors()
     own = group(*episodes)
-    floors.learn(own)
-    floors.pay_unfinished(own)
+    floors.observe(own)
+    floors.score_unfinished(own)
     return own
 
 
@@ -63,9 +62,9 @@ async def test_no_seat_gains_by_it(name, tmp_path):
 
 
 def test_its_reward_is_the_lowest_of_the_run_even_after_a_resume():
-    before = Floors()
-    before.learn(group(episode(-1.0), episode(-5.0)))
-    floors = Floors()
+    before = RewardFloors()
+    before.observe(group(episode(-1.0), episode(-5.0)))
+    floors = RewardFloors()
     floors.restore(**before.state())
     own = scored(episode(-1.0), unfinished(episode(0.0)), episode(None), episode(None), floors=floors)
     assert [episode.reward for episode in own.scored] == [-1, -5]
@@ -75,5 +74,5 @@ def test_its_reward_is_the_lowest_of_the_run_even_after_a_resume():
 
 def test_a_task_that_mostly_times_out_is_not_taken_for_an_easy_one():
     curriculum = Curriculum(CurriculumConfig(), seed=0)
-    curriculum.learn(0, scored(episode(1.0), *(unfinished(episode(0.0)) for _ in range(3))))
+    curriculum.observe(0, scored(episode(1.0), *(unfinished(episode(0.0)) for _ in range(3))))
     assert curriculum.rewards == {0: 0.25}

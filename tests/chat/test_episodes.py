@@ -182,7 +182,7 @@ def test_a_tool_loop_keeps_the_sampled_ids(name, returned):
         prompt, expected = last.request.prompt_ids, renderer.decode(renderer.prompt_ids(reference, TOOLS, LIMIT))
         assert all(prompt[: len(whole(turn))] == whole(turn) for turn in turns)
         assert renderer.decode(prompt) == expected.replace(text, sampled)
-        bodies = renderer.latest_bodies(last, "tool")
+        bodies = renderer.latest_content_positions(last, "tool")
         assert renderer.decode([prompt[index] for index in bodies]) == "minus nine" and bodies[0] >= len(whole(turn))
 
 
@@ -249,4 +249,6 @@ def test_latest_bodies_are_those_of_one_role_since_the_last_reply():
     results = [{"role": "tool", "content": content} for content in ("one", "", "two")]
     turn = play(renderer, [*ASK, assistant("Wait."), *results, user("Well?")], "Yes.")
     for role, text in (("tool", "onetwo"), ("user", "Well?"), ("system", "")):
-        assert renderer.decode([turn.request.prompt_ids[i] for i in renderer.latest_bodies(turn, role)]) == text
+        assert (
+            renderer.decode([turn.request.prompt_ids[i] for i in renderer.latest_content_positions(turn, role)]) == text
+        )

@@ -4,9 +4,9 @@ import jinja2
 import pytest
 
 from ramet.chat.config import RendererConfig
-from ramet.chat.locality import margin_of
 from ramet.chat.renderer import build_renderer
 from ramet.chat.template import _GENERATION_TAG
+from ramet.chat.template_locality import margin_of
 from ramet.errors import UserError
 from ramet.records import Completion, Request, Turn
 from tests.chat.templates import ORIGINALS, source, tokenizer_for

@@ -6,15 +6,15 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ramet.chat import long_texts
+from ramet.chat import tokenization
 from ramet.chat.config import RendererConfig
-from ramet.chat.encoding import Encoder
 from ramet.chat.renderer import build_renderer
 from ramet.chat.template import JinjaTemplate
+from ramet.chat.tokenization import Encoder
 from ramet.data.config import DataConfig
-from ramet.data.examples import Example
+from ramet.data.sft_dataset import SFTExample
 from ramet.errors import UserError
-from ramet.orchestrate.supervised import Feed, ModelLimits
+from ramet.orchestrate.sft_loader import ModelLimits, SFTLoader
 from tests import tiny
 from tests.chat.templates import assistant, renderer_for, user
 
@@ -47,26 +47,26 @@ ROWS = {
 
 @pytest.fixture(autouse=True)
 def small_texts_are_long(monkeypatch):
-    monkeypatch.setattr(long_texts, "SHORT_TEXT", 300)
-    monkeypatch.setattr(long_texts, "SPARE_TOKENS", 32)
+    monkeypatch.setattr(tokenization, "SHORT_TEXT", 300)
+    monkeypatch.setattr(tokenization, "SPARE_TOKENS", 32)
     monkeypatch.setattr("ramet.chat.renderer._MANY_MESSAGES", 100)
 
 
-def feed(renderer, seq_len=None, context=None):
-    return Feed(DataConfig(name="rows", seq_len=seq_len), None, renderer, ModelLimits(context))
+def loader(renderer, seq_len=None, context=None):
+    return SFTLoader(DataConfig(name="rows", seq_len=seq_len), None, renderer, ModelLimits(context))
 
 
 def example(row):
-    return Example("row", text=row) if isinstance(row, str) else Example("row", messages=row)
+    return SFTExample("row", text=row) if isinstance(row, str) else SFTExample("row", messages=row)
 
 
 def assert_cut_as_if_whole(renderer, row):
-    whole, _ = feed(renderer).samples(example(row))
+    whole, _ = loader(renderer).samples(example(row))
     expected = [
         (one.token_ids[:SEQ_LEN].tolist(), [at for at in one.targets["index"] if at < SEQ_LEN]) for one in whole
     ]
     expected = [(tokens, places) for tokens, places in expected if places]
-    samples, cut = feed(renderer, SEQ_LEN).samples(example(row))
+    samples, cut = loader(renderer, SEQ_LEN).samples(example(row))
     assert [(sample.token_ids.tolist(), sample.targets["index"].tolist()) for sample in samples] == expected
     assert cut == (bool(expected) and any(sample.targets["index"][-1] >= SEQ_LEN for sample in whole))
 
@@ -106,7 +106,7 @@ def test_the_work_does_not_grow_with_the_row(qwen, monkeypatch, kind, seq_len):
     spy(Encoder, "_encode_alone", tokenised)
     spy(type(qwen.tokenizer), "encode", tokenised)
     spy(JinjaTemplate, "render", renders)
-    rows = feed(qwen, seq_len, context=SEQ_LEN)
+    rows = loader(qwen, seq_len, context=SEQ_LEN)
     if seq_len:
         rows.samples(example(ROWS[kind](20_000)))
     else:
@@ -127,7 +127,7 @@ def test_the_far_end_of_a_run_still_decides_how_it_splits(text):
     )
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}(?=(?:\d{3})*\b)|\s*[\r\n]+|\s+"), "isolated")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    stand_in = long_texts.opening(tokenizer, text, 20).text
+    stand_in = tokenization.tokenizable_prefix(tokenizer, text, 20).text
     assert len(stand_in) < 400
     assert tokenizer.encode(stand_in)[:20] == tokenizer.encode(text)[:20]
 
@@ -136,5 +136,5 @@ def test_a_unigram_word_is_not_cut():
     core = Tokenizer(models.Unigram([("a", -3.0), ("aa", -1.0), (" ", -1.0)], None))
     core.pre_tokenizer = pre_tokenizers.Split(" ", "isolated")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    assert long_texts.opening(tokenizer, "a" * 3001, 20) is None
-    assert long_texts.is_far_over(tokenizer, "aaa " * 3001, 20)
+    assert tokenization.tokenizable_prefix(tokenizer, "a" * 3001, 20) is None
+    assert tokenization.is_far_over_limit(tokenizer, "aaa " * 3001, 20)

@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from ramet.chat.config import RendererConfig
-from ramet.chat.prompt_options import PromptOptions
+from ramet.chat.prompts import PromptOptions
 from ramet.chat.renderer import build_renderer
+from ramet.config.loader import load_arguments, load_dict
 from ramet.errors import UserError
-from ramet.launch.loader import load_arguments, load_dict
 from ramet.options import Options
 from tests.chat.templates import AGENT, PLAIN, TOOLS, renderer_for, source, supervised, tokenizer_for
 from tests.tiny import REAL_MODEL
@@ -127,8 +127,10 @@ def test_a_packaged_renderer_trains_what_the_template_does(qwen3_base):
 def test_a_packaged_renderer_is_saved_with_its_arguments(qwen3_base, tmp_path):
     build(qwen3_base, name="qwen3", enable_thinking=False).tokenizer.save_pretrained(tmp_path)
     loaded = build(AutoTokenizer.from_pretrained(tmp_path))
-    stock = tokenizer_for(source("qwen3"))
-    expected = stock.apply_chat_template(PLAIN[:1], add_generation_prompt=True, enable_thinking=False, tokenize=False)
+    hf_model = tokenizer_for(source("qwen3"))
+    expected = hf_model.apply_chat_template(
+        PLAIN[:1], add_generation_prompt=True, enable_thinking=False, tokenize=False
+    )
     assert loaded.decode(loaded.prompt_ids(PLAIN[:1], None, 100)) == expected
 
 
@@ -146,9 +148,9 @@ def test_arguments_are_saved_as_defaults_that_a_caller_can_override(name, tmp_pa
     def prompt(tokenizer, **args):
         return tokenizer.apply_chat_template(PLAIN[:3], add_generation_prompt=True, tokenize=False, **args)
 
-    stock = tokenizer_for(source(name))
-    off = prompt(stock, enable_thinking=False)
-    on = prompt(stock, enable_thinking=True)
+    hf_model = tokenizer_for(source(name))
+    off = prompt(hf_model, enable_thinking=False)
+    on = prompt(hf_model, enable_thinking=True)
     assert on != off
     renderer_for(name, enable_thinking=False).tokenizer.save_pretrained(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)

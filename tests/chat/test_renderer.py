@@ -100,8 +100,8 @@ def test_a_greeting_is_context_where_the_template_has_no_prompt_for_it():
     messages = [SYSTEM, assistant("Ask me."), *PLAIN[:2]]
     assert supervised(renderer, messages) == [["Welcome.<|im_end|>"]]
     (sequence,) = renderer.training_sequences(messages, None, ASSISTANT, {})
-    stock = renderer.tokenizer.apply_chat_template(messages, tokenize=False)
-    assert renderer.decode(sequence.token_ids) + "\n" == stock
+    hf_model = renderer.tokenizer.apply_chat_template(messages, tokenize=False)
+    assert renderer.decode(sequence.token_ids) + "\n" == hf_model
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseekv3_v4", "gptoss"])

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import ramet
-from ramet.launch.commands import launch
-from ramet.launch.config import RLConfig
-from ramet.launch.loader import load_dict
+from ramet.config.loader import load_dict
+from ramet.config.schemas import RLConfig
+from ramet.recipes.launch import launch
 from tests.runs import lines, rl_config, source, status, steps
 from tests.servers import until
 

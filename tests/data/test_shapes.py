@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 from ramet.data.config import DataConfig
-from ramet.data.examples import open_examples
+from ramet.data.sft_dataset import open_sft_dataset
 from ramet.errors import UserError
 
 USER, ASSISTANT = {"role": "user", "content": "Add\n\n2 2"}, {"role": "assistant", "content": "4"}
@@ -30,8 +30,8 @@ def read(tmp_path):
                 writer.writerows(
                     {k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in rows
                 )
-        examples = open_examples(DataConfig(name=str(path), shuffle=False, columns=columns), seed=0)
-        examples.check()
+        examples = open_sft_dataset(DataConfig(name=str(path), shuffle=False, columns=columns), seed=0)
+        examples.check_shapes()
         return [examples.at(0, position) for position in range(len(examples))]
 
     return read
@@ -75,7 +75,7 @@ def test_the_rows_of_one_file_may_differ_in_shape(read):
     *conversations, plain = read(*EQUIVALENT, {"text": "Once."})
     assert [example.messages for example in conversations] == [[USER, ASSISTANT]] * len(EQUIVALENT)
     assert (plain.text, plain.messages) == ("Once.", None)
-    assert plain.origin.endswith(f"data.jsonl:{len(EQUIVALENT) + 1}")
+    assert plain.location.endswith(f"data.jsonl:{len(EQUIVALENT) + 1}")
 
 
 def test_a_system_column_and_a_history_come_first(read):

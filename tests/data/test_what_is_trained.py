@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ramet.data.config import ColumnsConfig
-from ramet.data.rows import open_rows
+from ramet.data.load import open_rows
 from ramet.data.shapes import ExampleReader, expected_columns
 from ramet.errors import UserError
 from tests.chat.templates import ASSISTANT, TOOLS, assistant, renderer_for, runs, user

@@ -8,15 +8,15 @@ import pytest
 
 import ramet
 from ramet.caught_errors import MAX_CAUSES, CaughtError, CaughtErrors, ToolSuccess
+from ramet.check.environments import check_caught_errors
 from ramet.dashboard.files import Folder
 from ramet.dashboard.findings import training_findings
 from ramet.dashboard.metric_index import MetricIndex
-from ramet.launch.check.caught import check_caught_errors
 from ramet.monitor.console import ConsoleView
-from ramet.monitor.reward_range import RewardRange
-from ramet.orchestrate.sdk_tools import count_sdk_tool_errors
-from ramet.orchestrate.statistics import train_metrics
-from ramet.orchestrate.tracebacks import MAX_SHOWN, FirstTracebacks
+from ramet.monitor.intervals import RewardRange
+from ramet.orchestrate.health import MAX_SHOWN, TracebackLogger
+from ramet.orchestrate.sdk_tool_errors import count_sdk_tool_errors
+from ramet.orchestrate.train_metrics import train_metrics
 from ramet.records import Completion, Episode, Group, Request, Turn
 from tests.orchestrate.mock_endpoint import completion, mock_endpoint
 from tests.runs import lines
@@ -113,8 +113,8 @@ def test_a_step_shows_its_counts_on_its_line_and_in_the_dashboard(tmp_path, caps
     broken = step(episode_with(BUG, BUG, WORKED), episode_with(BUG, BAD_CALL))
     assert (broken["episodes/tool_calls"], broken["caught/mine/tool_bug/lookup/NameError"]) == (5, 3)
     console = ConsoleView()
-    console.metrics(1, healthy)
-    console.metrics(2, broken)
+    console.print_metrics(1, healthy)
+    console.print_metrics(2, broken)
     console.close()
     assert capsys.readouterr().out.splitlines() == ["step    1  1.0 s", "step    2  1.0 s  tool errors 4  tool bugs 3"]
 
@@ -133,7 +133,7 @@ def test_a_step_shows_its_counts_on_its_line_and_in_the_dashboard(tmp_path, caps
 
 def test_endless_causes_fill_neither_the_terminal_nor_the_episode_and_hide_no_bug(caplog):
     rejections = [CaughtError("tool_error", "ValueError", "lookup", f"env.py:{line}", "text") for line in range(100)]
-    tracebacks = FirstTracebacks()
+    tracebacks = TracebackLogger()
     for error in [*rejections, BUG]:
         tracebacks.show(episode_with(error))
     assert len(caplog.records) == MAX_SHOWN + 1 and BUG.text in caplog.text

@@ -16,9 +16,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from ramet import Policy, Reply, RunError, UserError
 from ramet.env import gateway_server
-from ramet.env.attempt import Attempt, PromptTooLong
 from ramet.env.gateway import Gateway
-from ramet.env.wire import Chat, Rollout
+from ramet.env.jobs import Attempt, PromptTooLong, RolloutJob
+from ramet.rollouts import ChatCall
 
 HELLO = [{"role": "user", "content": "Hello?"}]
 ASK = {"model": "any", "messages": HELLO}
@@ -69,8 +69,8 @@ def client_of(policy, kind=openai.AsyncOpenAI):
 async def episode(gateway, answer):
     """Yields a client, which also carries the episode's policy and attempt."""
     attempt = Attempt(answer)
-    with gateway.admit(attempt) as secret:
-        policy = Policy(Rollout({}, "episode", 0, gateway.base_url, secret), attempt.chat)
+    with gateway.register(attempt) as secret:
+        policy = Policy(RolloutJob({}, "episode", 0, gateway.base_url, secret), attempt.chat)
         async with client_of(policy) as client:
             client.policy, client.attempt = policy, attempt
             yield client
@@ -90,7 +90,7 @@ async def test_a_request_becomes_the_call_that_policy_chat_would_make(gateway):
         {"role": "assistant", "content": "", "tool_calls": CALLS[:1]},
         history[2],
     ]
-    assert model.calls == [Chat(plain, TOOLS, 5, ("END",), True, "policy", None, {}, {"temperature": 0})]
+    assert model.calls == [ChatCall(plain, TOOLS, 5, ("END",), True, "policy", None, {}, {"temperature": 0})]
     answer = ChatCompletion.model_validate_json(raw.text)
     (choice,) = answer.choices
     assert (choice.message.content, choice.finish_reason, answer.model) == ("Hi ☃", "stop", "any")
@@ -309,12 +309,12 @@ async def test_a_server_that_cannot_start_fails_the_run(gateway, monkeypatch):
 def test_a_gateway_that_nobody_calls_imports_no_server():
     program = """
 import asyncio, sys
-from ramet.env.attempt import Attempt
+from ramet.env.jobs import Attempt
 from ramet.env.gateway import Gateway
 
 async def main():
     gateway = Gateway()
-    with gateway.admit(Attempt(None)):
+    with gateway.register(Attempt(None)):
         await asyncio.sleep(0)
     await gateway.aclose()
 

@@ -12,8 +12,8 @@ from transformers.utils import get_json_schema
 
 from ramet import Policy, Reply, UserError, tool_loop
 from ramet.env.error_reports import reporting_to
+from ramet.env.jobs import RolloutJob
 from ramet.env.tool_schemas import tool_schema
-from ramet.env.wire import Rollout
 
 QUESTION = [{"role": "user", "content": "How much?"}]
 
@@ -59,7 +59,7 @@ def scripted(*replies):
         asked.append(chat)
         return replies[len(asked) - 1]
 
-    return Policy(Rollout({}, "episode", 0, "", ""), ask), asked
+    return Policy(RolloutJob({}, "episode", 0, "", ""), ask), asked
 
 
 async def results(tools, *pairs):

@@ -107,7 +107,7 @@ def test_what_verifiers_would_get_wrong_is_refused_on_loading(env, message):
 def test_primes_key_goes_to_another_host_only_if_it_is_named(named, sent, monkeypatch):
     from verifiers.v1.configs.client import resolve_api_key
 
-    from ramet.env.verifiers_config import resolve_config
+    from ramet.env.verifiers_taskset import resolve_config
 
     monkeypatch.setenv("PRIME_API_KEY", "made-up")
     endpoint = {"base_url": "http://127.0.0.1:1/v1"} | named
@@ -141,7 +141,7 @@ def test_a_source_names_exactly_one_environment(env, message):
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "ramet.env.verifiers_source", raising=False)
+    monkeypatch.delitem(sys.modules, "ramet.env.verifiers_taskset", raising=False)
     monkeypatch.setitem(sys.modules, "verifiers.v1", None)
     with pytest.raises(UserError, match=r"pip install 'ramet\[verifiers\]'"):
         load()

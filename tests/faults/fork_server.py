@@ -24,13 +24,13 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from ramet.lifeline import adopt_orphans, when_the_parent_dies
+from ramet.system.reaper import become_subreaper, set_parent_death_signal
 
 PRELOADED = [
-    "ramet.launch.cli",
-    "ramet.launch.deploy",
-    "ramet.launch.rl",
-    "ramet.launch.sft",
+    "ramet.cli.main",
+    "ramet.runtime.deploy",
+    "ramet.recipes.rl",
+    "ramet.recipes.sft",
     "transformers.models.llama.modeling_llama",
 ]
 
@@ -55,8 +55,8 @@ def serve():
 def start_a_job(output, report):
     """Return in a new process group, as a shell's job. This process stays behind as the shell."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    when_the_parent_dies(signal.SIGKILL)
-    adopt_orphans()
+    set_parent_death_signal(signal.SIGKILL)
+    become_subreaper()
     os.setsid()
     if os.isatty(output):
         fcntl.ioctl(output, termios.TIOCSCTTY, 0)
@@ -64,7 +64,7 @@ def start_a_job(output, report):
     if job:
         os.close(output)
         _be_the_shell(job, report)
-    when_the_parent_dies(signal.SIGKILL)
+    set_parent_death_signal(signal.SIGKILL)
     os.setpgid(0, 0)
     if os.isatty(output):
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It would stop a job that takes the terminal for itself.

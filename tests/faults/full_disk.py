@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import ramet
-from ramet.monitor.checkpoint_files import verified_state
+from ramet.checkpoint.folder import verified_state
 from ramet.train.trainer import ForestTrainer
 from tests.faults.test_checkpoints import losses, saved, sft_config
 from tests.runs import same_weights, status

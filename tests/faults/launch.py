@@ -189,9 +189,9 @@ class Launch:
 def _role(process):
     with suppress(psutil.Error):
         command = process.cmdline()
-        if "ramet.env.worker" in command:
-            return "worker" if "ramet.env.worker" in psutil.Process(process.ppid()).cmdline() else "guard"
-        if "ramet.launch.cluster.rank" in command and "torch.distributed.run" not in command:
+        if "ramet.env.workers.worker" in command:
+            return "worker" if "ramet.env.workers.worker" in psutil.Process(process.ppid()).cmdline() else "guard"
+        if "ramet.cluster.rank" in command and "torch.distributed.run" not in command:
             return "rank"
         if "serve" in command:
             return "engine"

@@ -16,7 +16,7 @@ from io import StringIO
 import psutil
 
 import ramet
-from ramet.monitor.checkpoint_files import latest_checkpoint, list_checkpoints
+from ramet.checkpoint.folder import latest_checkpoint, list_checkpoints
 from tests.faults.launch import Launch
 from tests.faults.scenarios import SAVE_INTERVAL, SCENARIOS
 from tests.runs import lines, same_weights, status, steps

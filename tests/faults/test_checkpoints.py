@@ -16,12 +16,14 @@ import torch
 from torch.distributed.checkpoint import filesystem
 
 import ramet
-from ramet import durable
-from ramet.launch import cli
-from ramet.model import export, tensor_store
-from ramet.monitor import checkpoints, json_lines
-from ramet.monitor.checkpoint_files import verified_state
-from ramet.sample.engine import Engine
+from ramet.checkpoint import manager
+from ramet.checkpoint.folder import verified_state
+from ramet.cli import main
+from ramet.files import durable
+from ramet.model import tensor_store
+from ramet.model.hf import export
+from ramet.rundir import json_lines
+from ramet.sample.engine.core import Engine
 from ramet.train import checkpoint_writer
 from ramet.train.trainer import ForestTrainer
 from tests.runs import lines, rl_config, same_weights, source, status, steps
@@ -70,13 +72,13 @@ def fail_while(monkeypatch, failing, owner, name, error=errno.ENOSPC):
 
 STAGES = {
     "flushing the metrics": (json_lines, "sync"),
-    "making the folder": (checkpoints, "new_draft"),
+    "making the folder": (manager, "new_draft"),
     "the tokenizer": (export, "describe_model"),
     "a tensor": (torch, "save"),
     "the tensors' metadata": (filesystem._FileSystemWriter, "finish"),
     "a checksum": (checkpoint_writer, "checksum"),
-    "the state": (checkpoints, "write_state"),
-    "the flush": (durable, "sync"),
+    "the state": (manager, "write_state"),
+    "the flush": (durable, "fsync_path"),
     "the rename": (Path, "rename"),
 }
 
@@ -103,7 +105,7 @@ def test_a_failure_at_any_stage_leaves_the_previous_checkpoint_whole(
 
 def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config, whole, monkeypatch):
     config["ckpt"], doomed = {"interval": 1}, {1, 2, 4, 5}
-    fail_while(monkeypatch, lambda folder: int(folder.name[5:]) in doomed, checkpoints, "new_draft")
+    fail_while(monkeypatch, lambda folder: int(folder.name[5:]) in doomed, manager, "new_draft_folder")
     assert saved(run := ramet.run("sft", config)) == ["step_3", "step_6"] and same_weights(run, whole)
     doomed.add(3)
     with pytest.raises(ramet.RunError, match="step_3 could not be written"):
@@ -120,7 +122,7 @@ def test_a_sampler_that_crashes_loses_no_step(model_folder, tmp_path, monkeypatc
 
 def test_of_several_resume_switches_the_last_counts():
     arguments = ["--resume", "20", "@", "rl.toml", "--resume"]
-    assert cli._take_resume(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
+    assert main._take_resume(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
 
 
 @pytest.mark.parametrize("room", [2**40, 0])
@@ -215,7 +217,7 @@ def test_a_resume_from_another_run_takes_its_history_and_leaves_it_alone(config,
     before = {file: file.read_bytes() for file in whole.rglob("*") if file.is_file()}
     (file := tmp_path / "sft.json").write_text(json.dumps(config))
     for flags in (["--max_steps", "4"], []):  # the second time, it must not go back to step 2
-        cli._dispatch(["sft", "--resume", str(whole / "checkpoints/step_2"), "@", str(file), *flags])
+        main._dispatch(["sft", "--resume", str(whole / "checkpoints/step_2"), "@", str(file), *flags])
     run = tmp_path / "run"
     assert same_weights(run, whole) and losses(run) == losses(whole) and not list(run.glob("logs/*rewound*"))
     assert lines(run, "metrics")[:2] == lines(whole, "metrics")[:2]

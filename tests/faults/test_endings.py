@@ -15,18 +15,19 @@ import pytest
 import torch
 
 import ramet
-from ramet.launch import stopping
-from ramet.launch.config import RLConfig, SFTConfig
-from ramet.launch.loader import load_dict
-from ramet.launch.local_model import TrainedModel
-from ramet.launch.out_of_memory import out_of_memory_message
-from ramet.launch.sharded_model import ShardedModel
-from ramet.model import export, tensor_store
-from ramet.monitor.checkpoint_files import list_checkpoints, verified_state
-from ramet.orchestrate.supervised import Validation
-from ramet.sample.embedded import EmbeddedSampler
-from ramet.sample.engine import Engine
-from ramet.train import muon, trainer
+from ramet.checkpoint.folder import list_checkpoints, verified_state
+from ramet.config.loader import load_dict
+from ramet.config.schemas import RLConfig, SFTConfig
+from ramet.model import tensor_store
+from ramet.model.hf import export
+from ramet.recipes.sft import Validation
+from ramet.recipes.supervision import out_of_memory_message
+from ramet.runtime.local_model import TrainedModel
+from ramet.runtime.sharded_model import ShardedModel
+from ramet.sample.engine.core import Engine
+from ramet.sample.engine.embedded import EmbeddedSampler
+from ramet.system import signals as stopping
+from ramet.train import optimizers, trainer
 from ramet.train.trainer import ForestTrainer
 from ramet.train.updater import Updater
 from tests.runs import lines, rl_config, same_weights, source, status, steps
@@ -152,7 +153,7 @@ def test_half_updated_weights_are_never_saved(config, run, monkeypatch, capsys, 
 
     def sabotage():
         if optimizer == "muon":
-            before_call(monkeypatch, muon, "orthogonalise", 4, exhaust_memory)
+            before_call(monkeypatch, optimizers, "orthogonalise", 4, exhaust_memory)
         else:
             fused = torch._fused_adamw_
             monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: exhaust_memory(fused(*a, **k)))
@@ -300,7 +301,7 @@ def test_a_checkpoint_that_falls_due_during_a_validation_does_not_wait_for_it(co
 
 def exhaust_memory_on_rank_one(rank):
     """In the backward pass of step 4, when rank 0 is left waiting in a collective."""
-    own = rank.held["trainer"]
+    own = rank.state["trainer"]
     passes = []
 
     def count(_module, _inputs, output):

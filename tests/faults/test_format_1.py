@@ -8,10 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import ramet
+from ramet.cli import export
+from ramet.config.loader import load_dict
+from ramet.config.schemas import RLConfig
 from ramet.dashboard.app import dashboard_app
-from ramet.launch import export
-from ramet.launch.config import RLConfig
-from ramet.launch.loader import load_dict
 from tests import tiny
 from tests.runs import lines, steps
 
@@ -55,7 +55,7 @@ def test_an_eval_keeps_its_episodes(runs):
 @pytest.mark.parametrize("kind", ["rl", "sft"])
 def test_a_checkpoint_exports_as_the_model_of_its_day(runs, tmp_path, kind):
     export.main([str(runs / kind), str(tmp_path / "exported")])
-    then, now = (tiny.stock(folder).state_dict() for folder in (runs / kind / "model", tmp_path / "exported"))
+    then, now = (tiny.hf_model(folder).state_dict() for folder in (runs / kind / "model", tmp_path / "exported"))
     assert then.keys() == now.keys() and all(then[name].equal(now[name]) for name in then)
 
 

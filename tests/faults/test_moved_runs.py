@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import ramet
-from ramet.launch import commands
-from ramet.launch.cluster import slurm
-from ramet.launch.config import SFTConfig
-from ramet.launch.loader import load_arguments
+from ramet.cluster import slurm
+from ramet.config.loader import load_arguments
+from ramet.config.schemas import SFTConfig
+from ramet.recipes import launch
 from tests.faults.test_removals import contents, saved, sft_config
 from tests.runs import steps
 
@@ -33,7 +33,7 @@ def stored(run):
 
 def sft(file, *flags, resume=False, clean=False, dry_run=False):
     config = load_arguments(SFTConfig, ["@", str(file), *flags])
-    return commands.launch("sft", config, resume=resume, clean=clean, dry_run=dry_run)
+    return launch.launch("sft", config, resume=resume, clean=clean, dry_run=dry_run)
 
 
 def test_a_copy_is_resumed_renamed_and_cleaned_and_the_original_stays(original, tmp_path):
@@ -106,6 +106,6 @@ def test_the_job_script_of_a_copy_does_not_run_the_original(original, tmp_path, 
     copy = shutil.copytree(original, tmp_path / "copy")
     monkeypatch.setenv(slurm.IN_JOB, "1")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr(slurm, "ask_slurm", lambda *_: f"JobId=7 JobName=sft\n   Command={copy}/job.sh\n")
+    monkeypatch.setattr(slurm, "run_slurm_command", lambda *_: f"JobId=7 JobName=sft\n   Command={copy}/job.sh\n")
     with pytest.raises(ramet.UserError, match="was written for the run"):
         sft(original / "config.json", resume=True)

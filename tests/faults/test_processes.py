@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ramet
-from ramet.env import process
+from ramet.env.workers import process
 from tests.faults.launch import Launch
 from tests.faults.scenarios import SCENARIOS
 from tests.faults.struck_run import KINDS, Fault, StruckRun, undisturbed
@@ -84,7 +84,7 @@ def test_a_frozen_worker_is_replaced_and_costs_no_episode(model_folder, tmp_path
     def freeze():
         while not (tmp_path / "run/metrics.jsonl").exists() or not steps(tmp_path / "run"):
             time.sleep(0.01)
-        (guard,) = [child for child in psutil.Process().children() if "ramet.env.worker" in child.cmdline()]
+        (guard,) = [child for child in psutil.Process().children() if "ramet.env.workers.worker" in child.cmdline()]
         os.killpg(guard.pid, signal.SIGSTOP)
 
     threading.Thread(target=freeze, daemon=True).start()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ramet
-from ramet.monitor import own_files, replaced_runs
+from ramet.rundir import cleanup
 from tests.runs import lines, rl_config, source, status, steps
 
 USERS_FILES = ("notes.md", "model/README.md", "model/gguf/model.gguf", "logs/mine.log", "plots/loss.png")
@@ -64,7 +64,7 @@ def test_files_and_copies_under_names_like_ramets_own_are_kept(model_folder, tmp
     shutil.copytree(run / "model", run / "exports/step_1-patched")
     best, patched = contents(run / "checkpoints/step_1-best"), contents(run / "exports/step_1-patched")
     shutil.copytree(run / "model", run / "weights/version_1")
-    own_files.remove_weight_updates(run / "weights")
+    cleanup.remove_weight_updates(run / "weights")
     assert not (run / "weights/version_1").exists()
 
     ramet.run("sft", config | {"max_steps": 2}, resume=True)
@@ -79,7 +79,7 @@ def test_files_and_copies_under_names_like_ramets_own_are_kept(model_folder, tmp
 def test_a_run_that_a_kill_left_aside_outlasts_another_failed_start(model_folder, tmp_path):
     config = sft_config(model_folder, tmp_path, max_steps=1)
     metrics = lines(run := ramet.run("sft", config), "metrics")
-    replaced_runs.set_aside(run)
+    cleanup.set_run_aside(run)
     with pytest.raises(ramet.UserError, match="no such file"):
         ramet.run("sft", config | {"data": {"name": str(tmp_path / "absent.jsonl")}}, clean=True)
     assert lines(run / "replaced/run-1", "metrics") == metrics

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.model.adapted import LORA, backward, for_training, logits, perturb, save
+from tests.model.lora.adapter_helpers import LORA, backward, for_training, logits, perturb, save
 from tests.samples import random_samples
 
 
@@ -24,7 +24,7 @@ def test_names_and_gradients_are_those_without_it(tmp_path, family, lora):
 @pytest.mark.parametrize(("ac", "passes"), [(None, [1, 1]), ({}, [2, 2]), ({"freq": 2}, [2, 1])])
 def test_one_block_in_freq_runs_again_in_the_backward_pass(model_folder, ac, passes):
     model, calls = for_training(model_folder, ac=ac), Counter()
-    for number, block in enumerate(model.stock.model.layers):
+    for number, block in enumerate(model.hf_model.model.layers):
         block.self_attn.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
     backward(model, random_samples(0, count=1))
     assert [calls[0], calls[1]] == passes

@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ramet.model import export, language_model, load, tensor_store
+from ramet.model import language_model, tensor_store
 from ramet.model.config import TrainerModelConfig
-from ramet.model.layout import plan_layout
+from ramet.model.hf import export, load
+from ramet.model.parallel.dims import plan_parallelism
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.config import EngineConfig
-from ramet.sample.engine import Engine
+from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_samples
@@ -38,7 +39,10 @@ def folder(request, tmp_path_factory):
 
 def for_training(folder, objective="rl", **options):
     config = load.load_config(str(folder), folder, 64)
-    return load.load_model(str(folder), folder, config, tiny.CPU, TrainerModelConfig(**options), 0, objective)
+    training = TrainerModelConfig(**options)
+    if objective == "sft":
+        training = training.with_trained_router()
+    return load.load_model(str(folder), folder, config, tiny.CPU, training)
 
 
 def sampled(model):
@@ -72,10 +76,10 @@ def test_replay_takes_the_samplers_experts_with_the_trainers_gate_weights(folder
         for layer in model.routing.layers:
             layer.router.weight.neg_()
     score_samples(model, samples[:1], 50)
-    assert model.routing.taken().tolist() == samples[0].routes.tolist()
+    assert model.routing.last_routes().tolist() == samples[0].routes.tolist()
     assert gap(model, samples) > 1e-4, "the gate weights are the trainer's own"
     score_samples(model, [replace(samples[0], routes=None)], 50)
-    assert model.routing.taken().sort().values.tolist() != samples[0].routes.tolist()
+    assert model.routing.last_routes().sort().values.tolist() != samples[0].routes.tolist()
 
 
 def test_nodes_merge_only_where_their_routes_agree():
@@ -89,11 +93,11 @@ def test_nodes_merge_only_where_their_routes_agree():
 
 
 def test_the_load_metrics_match_a_count_of_the_stock_routers_choices(folder):
-    sample, stock, counts = random_samples(3, count=1, longest_branch=40)[0], tiny.stock(folder), []
-    for name, module in stock.named_modules():
+    sample, hf_model, counts = random_samples(3, count=1, longest_branch=40)[0], tiny.hf_model(folder), []
+    for name, module in hf_model.named_modules():
         if name.endswith(".experts"):
             module.register_forward_pre_hook(lambda _, args: counts.append(np.bincount(args[1].ravel(), minlength=6)))
-    stock(torch.tensor(sample.token_ids[None, : sample.targets["index"].max()]))
+    hf_model(torch.tensor(sample.token_ids[None, : sample.targets["index"].max()]))
     loads = np.array(counts) / np.mean(counts, axis=1, keepdims=True)
     metrics = ForestTrainer(for_training(folder), TrainerConfig()).backward([sample])
     assert metrics["max_vio/mean"] == pytest.approx(loads.max() - 1)
@@ -119,15 +123,19 @@ def test_peft_loads_an_adapter_on_experts_and_all_agree_on_the_logits(folder, tm
     export.export(model, tiny.tokenizer(), folder, tmp_path / "model")
     sample = sampled(model)[0]
     assert gap(model, [sample]) < 1e-5
-    adapted = peft.PeftModel.from_pretrained(tiny.stock(folder), tmp_path / "model/adapter")
-    for reference, agrees in ((adapted, True), (tiny.stock(tmp_path / "model"), True), (tiny.stock(folder), False)):
-        logprobs = tiny.stock_logprobs(reference, sample.token_ids)[10:].tolist()
+    adapted = peft.PeftModel.from_pretrained(tiny.hf_model(folder), tmp_path / "model/adapter")
+    for reference, agrees in (
+        (adapted, True),
+        (tiny.hf_model(tmp_path / "model"), True),
+        (tiny.hf_model(folder), False),
+    ):
+        logprobs = tiny.hf_logprobs(reference, sample.token_ids)[10:].tolist()
         assert (logprobs == pytest.approx(sample.targets["logprob"], abs=2e-5)) == agrees
 
 
 @pytest.mark.parametrize(("ranks", "experts", "ep"), [(16, 128, 8), (12, 18, 6), (4, 7, 1), (4, None, 1)])
 def test_auto_is_the_largest_degree_up_to_eight_that_divides_both(ranks, experts, ep):
-    assert plan_layout(ranks, TrainerModelConfig(), {"text_config": {"num_experts": experts}}).ep == ep
+    assert plan_parallelism(ranks, TrainerModelConfig(), {"text_config": {"num_experts": experts}}).ep == ep
 
 
 def test_bf16_compute_stays_near_fp32(folder, monkeypatch):
@@ -141,19 +149,21 @@ def test_bf16_compute_stays_near_fp32(folder, monkeypatch):
 
 def test_a_layer_that_another_size_of_the_model_skips_is_exported_as_trained(tmp_path):
     origin = tiny.save(tmp_path / "origin", "glm4_moe", **FAMILIES["glm4_moe"], num_experts_per_tok=2)
-    model = tiny.ours(origin)
-    model.stock._keys_to_ignore_on_load_unexpected = [r"model\.layers\.1.*"]
+    model = tiny.ramet_model(origin)
+    model.hf_model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.1.*"]
     model.routing.layers[1].experts.down_proj.data += 1
     export.export(model, tiny.tokenizer(), origin, tmp_path / "model")
-    assert tiny.stock(tmp_path / "model").model.layers[1].mlp.experts.down_proj.mean() > 0.9
+    assert tiny.hf_model(tmp_path / "model").model.layers[1].mlp.experts.down_proj.mean() > 0.9
 
 
 @pytest.mark.parametrize("per_expert", [True, False])
 def test_a_checkpoints_export_has_the_originals_names_however_it_stored_its_experts(tmp_path, per_expert):
     origin = tiny.save(tmp_path / "origin", "qwen3_moe", **FAMILIES["qwen3_moe"], num_experts_per_tok=2)
-    tiny.stock(origin).save_pretrained(origin, save_original_format=per_expert)
-    tensor_store.save(tmp_path / "checkpoint", ForestTrainer(model := tiny.ours(origin), TrainerConfig()).tensors())
-    export.describe(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
+    tiny.hf_model(origin).save_pretrained(origin, save_original_format=per_expert)
+    tensor_store.save(
+        tmp_path / "checkpoint", ForestTrainer(model := tiny.ramet_model(origin), TrainerConfig()).tensors()
+    )
+    export.write_checkpoint_metadata(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
     export.export_checkpoint(tmp_path / "checkpoint", tmp_path / "model", "float32")
     names = load_file(tmp_path / "model/model.safetensors").keys()
     assert names == load_file(origin / "model.safetensors").keys()

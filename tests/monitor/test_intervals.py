@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ramet.monitor.intervals import mean_interval
-from ramet.monitor.reward_range import RewardRange
+from ramet.monitor.intervals import RewardRange, mean_interval
 
 TRIALS = 400
 LEAST_COVERAGE = 0.95 - 2.5 * (0.95 * 0.05 / TRIALS) ** 0.5

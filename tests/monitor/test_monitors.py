@@ -15,12 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ramet
 from ramet.chat.renderer import Renderer
-from ramet.monitor import destinations, heartbeat
-from ramet.monitor.episode_records import token_texts_by
-from ramet.monitor.relay import values_of
+from ramet.monitor import heartbeat, sinks
+from ramet.monitor.sinks import metric_values
 from ramet.records import TARGET, Sample
+from ramet.rundir.episode_records import make_token_texts
 from ramet.train.forest import pack
-from ramet.train.utilisation import Utilisation
+from ramet.train.metrics import Utilisation
 from tests import tiny
 from tests.dashboard.showcase import HOSTILE
 from tests.runs import lines, rl_config, source, status, steps
@@ -54,14 +54,14 @@ def test_wandb_and_tensorboard_hold_what_the_file_holds(model_folder, tmp_path):
     run = tmp_path / "run"
     written = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert any(line.get("inference/inflight") for line in written if line["step"] is None)
-    expected = [values_of(line) | ({} if line["step"] is None else {"step": line["step"]}) for line in written]
+    expected = [metric_values(line) | ({} if line["step"] is None else {"step": line["step"]}) for line in written]
     assert list(wandb_rows(next(run.glob("wandb/offline-run-*/*.wandb")))) == expected
 
     (run / "checkpoints/step_3").rename(tmp_path / "lost")
     ramet.run("rl", config | {"max_steps": 4, "monitors": {"tensorboard": {}}}, resume=True)
     events = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
     by_step, gauges = lines(run, "metrics"), lines(run, "metrics", step=None)
-    assert set(events.Tags()["scalars"]) == {key for line in by_step + gauges for key in values_of(line)}
+    assert set(events.Tags()["scalars"]) == {key for line in by_step + gauges for key in metric_values(line)}
     for key in events.Tags()["scalars"]:
         own = [line for line in by_step + gauges if key in line]
         assert [event.value for event in events.Scalars(key)] == [np.float32(line[key]) for line in own]
@@ -69,7 +69,7 @@ def test_wandb_and_tensorboard_hold_what_the_file_holds(model_folder, tmp_path):
 
 
 def test_a_failing_monitor_never_stops_a_run(model_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(destinations, "values_of", lambda line: 1 / 0)
+    monkeypatch.setattr(sinks, "metric_values", lambda line: 1 / 0)
     run = ramet.run("rl", rl_config(model_folder, tmp_path, monitors={"tensorboard": {}}))
     assert status(run) == "done" and capsys.readouterr().out.count("TensorBoard did not take a line") == 1
 
@@ -152,7 +152,7 @@ def test_the_console_shows_a_models_markup_and_escapes_as_text(model_folder, tmp
 
 def test_a_character_that_is_split_over_tokens_is_recorded_whole():
     tokenizer = tiny.tokenizer()
-    texts = token_texts_by(tokenizer.decode)(tokenizer.encode("the ∑🌱") + tokenizer.encode("é")[:1])
+    texts = make_token_texts(tokenizer.decode)(tokenizer.encode("the ∑🌱") + tokenizer.encode("é")[:1])
     assert texts == ["the", " ", "", "", "∑", "", "", "", "🌱", "\ufffd"]
 
 
@@ -160,11 +160,11 @@ def test_mfu_counts_what_torch_counts_with_the_real_head_size(tmp_path):
     folder, length = tiny.save(tmp_path, "qwen3", head_dim=24), 40  # hidden_size / heads would be 8
     targets = np.zeros(length, TARGET)
     targets["index"] = 1 + np.arange(length)
-    stock, tokens = tiny.stock(folder), np.arange(length + 1)
+    hf_model, tokens = tiny.hf_model(folder), np.arange(length + 1)
     with FlopCounterMode(display=False) as counter:
-        stock(stock.get_input_embeddings().weight.new_tensor(tokens[None, :-1]).long()).logits.sum().backward()
+        hf_model(hf_model.get_input_embeddings().weight.new_tensor(tokens[None, :-1]).long()).logits.sum().backward()
     counted = {str(operation): flops for operation, flops in counter.get_flop_counts()["Global"].items()}
     rotary = 2 * length * 24 // 2
     causal = (counted["aten.bmm"] - rotary) * (length + 1) / (2 * length)  # eager attention fills the whole square
-    flops = Utilisation(tiny.ours(folder)).flops(pack([Sample(tokens, targets)], 100))
+    flops = Utilisation(tiny.ramet_model(folder)).flops(pack([Sample(tokens, targets)], 100))
     assert flops == pytest.approx(counted["aten.mm"] + causal, rel=1e-3)

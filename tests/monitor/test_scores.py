@@ -5,13 +5,13 @@ from statistics import fmean
 import pytest
 from scipy.stats import binomtest
 
-from ramet.monitor.episode_records import episode_record
-from ramet.monitor.reward_range import RewardRange
-from ramet.monitor.scores import Scoreboard, as_metrics
-from ramet.monitor.tables import result_table
-from ramet.orchestrate.pairing import left_out, pair, source_scores, with_owed_tasks
+from ramet.cli.compare import compare_tasks, count_unpaired, source_scores, with_missing_tasks
+from ramet.monitor.formatting import format_results
+from ramet.monitor.intervals import RewardRange
+from ramet.monitor.scores import Scoreboard, summaries_to_metrics
 from ramet.records import Episode, Group
 from ramet.rollouts import Result
+from ramet.rundir.episode_records import episode_record
 
 
 def records(tasks, edited=()):
@@ -49,7 +49,7 @@ def test_a_summary_matches_a_hand_computation():
     assert [summary[key] for key in ("tasks", "episodes", "errors", "timeouts", "misses")] == [4, 16, 5, 1, 1]
     assert summary["failures"] == {"some error": 5, "some timeout": 1}
     assert summary["seconds"] == {"mean": 1.5, "max": 3}
-    assert as_metrics({"a": summary})["eval/a/interval/high"] == summary["interval"][1]
+    assert summaries_to_metrics({"a": summary})["eval/a/interval/high"] == summary["interval"][1]
 
 
 def test_errors_widen_the_interval_to_both_bounds():
@@ -73,9 +73,9 @@ def test_an_episode_without_a_reward_counts_as_the_lowest(outcome, rewards, lowe
 
 def test_costs_with_timeouts_are_an_upper_limit_and_have_an_interval_only_where_those_are_rare():
     some, rare = (summarise(dict(enumerate([[-1], [-2]] * 20 + [["timeout"]] * count))) for count in (10, 1))
-    assert some["interval"] is None and "at most -1.600\n" in result_table({"a": some})
+    assert some["interval"] is None and "at most -1.600\n" in format_results({"a": some})
     assert -2 <= rare["interval"][0] < rare["reward"] < rare["interval"][1] <= -1
-    assert "at most" not in result_table({"a": summarise({0: [1], 1: ["timeout"]})})
+    assert "at most" not in format_results({"a": summarise({0: [1], 1: ["timeout"]})})
 
 
 @pytest.mark.parametrize("outcome", ["timeout", "miss"])
@@ -125,14 +125,14 @@ def test_a_result_decides_what_passed_and_names_its_means():
 def test_errors_alone_give_no_reward():
     summary = summarise({0: ["error"]})
     assert (summary["reward"], summary["errors"]) == (None, 1)
-    assert not {"eval/a/reward", "eval/a/pass@1"} & as_metrics({"a": summary}).keys()
+    assert not {"eval/a/reward", "eval/a/pass@1"} & summaries_to_metrics({"a": summary}).keys()
 
 
 def paired(first, second, edited=()):
     first, second = source_scores(records(first))["a-b"], source_scores(records(second, edited))["a-b"]
     rewards = RewardRange()
     rewards.include(first.rewards.extremes + second.rewards.extremes)
-    return pair(first.tasks, second.tasks, rewards), left_out(first.tasks, second.tasks)
+    return compare_tasks(first.tasks, second.tasks, rewards), count_unpaired(first.tasks, second.tasks)
 
 
 def test_paired_differences_match_a_hand_computation():
@@ -152,4 +152,4 @@ def test_a_run_that_hangs_on_its_worst_tasks_is_no_better():
 
 def test_the_tasks_that_an_unfinished_run_lacks_are_errors():
     whole, begun = (source_scores(records(tasks))["a-b"].tasks for tasks in ({0: [1], 1: [0]}, {0: [1]}))
-    assert pair(whole, with_owed_tasks(begun, whole), RewardRange()).reward == (0.5, 1)
+    assert compare_tasks(whole, with_missing_tasks(begun, whole), RewardRange()).reward == (0.5, 1)

@@ -12,13 +12,13 @@ import pytest
 
 from ramet.algorithms.base import turn_sample
 from ramet.chat.renderer import Renderer
+from ramet.env.jobs import RolloutJob
 from ramet.env.policy import Policy
-from ramet.env.wire import Rollout
-from ramet.monitor.episode_records import episode_record
+from ramet.orchestrate.chat_clients import TokenChatClient
+from ramet.orchestrate.config import SamplingConfig
 from ramet.orchestrate.conversation import Conversation
-from ramet.orchestrate.sampling_config import SamplingConfig
-from ramet.orchestrate.speakers import TokenSpeaker
 from ramet.records import Completion, Episode, Group
+from ramet.rundir.episode_records import episode_record
 from tests import tiny
 
 
@@ -34,9 +34,9 @@ class Game:
         self._tokenizer = tokenizer
         self.episode = Episode("episode", 0)
         self.sent_bytes = 0
-        speaker = TokenSpeaker("tiny", Renderer(tokenizer), None, SimpleNamespace(sample=self._sample), 10**6)
-        self._conversation = Conversation(self.episode, (speaker, SamplingConfig()), {})
-        self.policy = Policy(Rollout({}, "episode", 0, "", ""), self._ask)
+        client = TokenChatClient("tiny", Renderer(tokenizer), None, SimpleNamespace(sample=self._sample), 10**6)
+        self._conversation = Conversation(self.episode, (client, SamplingConfig()), {})
+        self.policy = Policy(RolloutJob({}, "episode", 0, "", ""), self._ask)
 
     async def _sample(self, episode_id, sampler, request):
         return Completion([70, tiny.END], [-1.0, -1.0], finish_reason="stop")
@@ -51,8 +51,8 @@ class Game:
 
     async def chat(self, messages):
         reply = await self.policy.chat(messages)
-        stock = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert type(reply.prompt_ids) is list and reply.prompt_ids == stock
+        hf_model = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert type(reply.prompt_ids) is list and reply.prompt_ids == hf_model
         assert self.episode.turns[-1].messages == messages
         return reply
 

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
+from ramet.config.loader import load_dict
+from ramet.config.schemas import RLConfig, SFTConfig
 from ramet.errors import UserError
-from ramet.launch.commands import launch
-from ramet.launch.config import RLConfig, SFTConfig
-from ramet.launch.loader import load_dict
 from ramet.orchestrate import overlap
 from ramet.orchestrate.config import OrchestratorConfig
-from ramet.orchestrate.evaluate import eval_sources
+from ramet.orchestrate.evaluation import eval_sources
 from ramet.orchestrate.mixture import Mixture
-from ramet.orchestrate.source import Source, started
+from ramet.orchestrate.source import Source, running_sources
+from ramet.recipes.launch import launch
 from tests.runs import rl_config, source
 
 GIVEN = """
@@ -52,13 +52,13 @@ def play(tmp_path):
         (evaluating,) = eval_sources(config.eval, 0, tmp_path / "log")
         trained = []
         evaluated = []
-        async with started([training, evaluating]):
-            held_out_tasks = await overlap.hold_out([training, evaluating])
+        async with running_sources([training, evaluating]):
+            held_out_tasks = await overlap.hold_out_eval_tasks([training, evaluating])
             mixture = Mixture({training: config.train.source[0]}, 1, held_out=held_out_tasks)
-            while turn := await mixture.draw():
+            while turn := await mixture.next_task():
                 trained.append(turn[1].task)
-            while draw := await evaluating.draw(1):
-                evaluated.append(draw.task)
+            while instance := await evaluating.next_task(1):
+                evaluated.append(instance.task)
         return trained, evaluated
 
     return tasks_of

@@ -1,10 +1,10 @@
 import pytest
 
+from ramet.config.loader import load_dict
 from ramet.errors import UserError
-from ramet.launch.loader import load_dict
+from ramet.orchestrate.config import TrainSources
 from ramet.orchestrate.mixture import Mixture
-from ramet.orchestrate.source import Source, started
-from ramet.orchestrate.source_config import TrainSources
+from ramet.orchestrate.source import Source, running_sources
 from ramet.records import Episode, Group
 from ramet.rollouts import Result
 from tests.runs import source
@@ -17,8 +17,8 @@ def configured(tmp_path, iterator=False, seed=0, kind="train", **keys):
 
 async def indices(tasks, epochs=1):
     found = []
-    while draw := await tasks.draw(epochs):
-        found.append(draw.index)
+    while instance := await tasks.next_task(epochs):
+        found.append(instance.index)
     return found
 
 
@@ -36,8 +36,8 @@ async def indices(tasks, epochs=1):
 )
 async def test_select_applies_its_keys_in_order_in_every_epoch_and_after_a_resume(tmp_path, iterator, select, expected):
     (first, _), (resumed, _) = (configured(tmp_path, iterator, select=select | {"shuffle": False}) for _ in range(2))
-    async with started([first, resumed]):
-        await first.draw(2)
+    async with running_sources([first, resumed]):
+        await first.next_task(2)
         await resumed.restore(first.state([]))
         assert await indices(first, 2) == await indices(resumed, 2) == (expected * 2)[1:]
 
@@ -46,7 +46,7 @@ async def test_training_shuffles_by_the_seed_what_skip_and_limit_chose_in_order(
     select = {"skip": 100, "limit": 50}
     settings = [{}, {}, {"seed": 1}, {"kind": "eval"}, {"iterator": True}]
     sources = [configured(tmp_path, select=select, **keys)[0] for keys in settings]
-    async with started(sources):
+    async with running_sources(sources):
         first, again, other_seed, evaluated, iterated = [await indices(tasks, 2) for tasks in sources]
     chosen = list(range(100, 150))
     assert sorted(first[:50]) == sorted(first[50:]) == sorted(other_seed[:50]) == chosen
@@ -68,9 +68,9 @@ async def test_sources_keep_their_shares_to_the_end_of_an_epoch(tmp_path, sizes,
     sources = dict(configured(tmp_path, select={"limit": n}, ratio=r) for n, r in zip(sizes, ratios, strict=True))
     major, minor = sources
     turns = []
-    async with started([major, minor]):
+    async with running_sources([major, minor]):
         mixture = Mixture(sources, 1, strategy)
-        while turn := await mixture.draw():
+        while turn := await mixture.next_task():
             turns.append(turn[0])
     assert (turns.count(major), turns.count(minor)) == expected
     assert all(turns[start : start + 10].count(minor) == 1 for start in range(0, len(turns), 10))
@@ -82,16 +82,16 @@ async def test_an_iterator_goes_round_again_unless_each_source_is_to_end_by_itse
     sources = dict(configured(tmp_path, True, select={"limit": 5}, ratio=ratio) for ratio in (9, 1))
     major, minor = sources
     turns = []
-    async with started([major, minor]):
+    async with running_sources([major, minor]):
         mixture = Mixture(sources, 1, strategy)
-        while turn := await mixture.draw():
+        while turn := await mixture.next_task():
             turns.append(turn[0])
     assert turns.count(minor) == 5 and turns.count(major) == pytest.approx(expected, rel=0.1)
 
 
 async def test_a_shuffle_chooses_once_and_reorders_at_every_epoch(tmp_path):
     tasks, _ = configured(tmp_path, select={"shuffle": True, "limit": 20})
-    async with started([tasks]):
+    async with running_sources([tasks]):
         drawn = await indices(tasks, 2)
     assert len(set(drawn)) == 20 and max(drawn) > 20
     assert drawn[:20] != drawn[20:] and sorted(drawn[:20]) == sorted(drawn[20:])
@@ -100,23 +100,23 @@ async def test_a_shuffle_chooses_once_and_reorders_at_every_epoch(tmp_path):
 @pytest.mark.parametrize(("tasks", "cause"), [({"ids": ["task-x"]}, "'task-x'"), ({"idx": [200]}, "only 200 tasks")])
 async def test_selecting_a_task_that_does_not_exist_is_refused(tmp_path, tasks, cause):
     with pytest.raises(UserError, match=cause):
-        async with started([configured(tmp_path, select={"exclude": tasks})[0]]):
+        async with running_sources([configured(tmp_path, select={"exclude": tasks})[0]]):
             pass
 
 
 async def test_a_curriculum_takes_solved_tasks_by_their_pools_weight(tmp_path):
     tasks, config = configured(tmp_path, curriculum={})
     drawn = []
-    async with started([tasks]):
+    async with running_sources([tasks]):
         mixture = Mixture({tasks: config}, epochs=6)
-        while turn := await mixture.draw():
-            drawn.append(draw := turn[1])
-            episode = Episode("", 0, outcome="ok", result=Result(1.0 if draw.index % 2 else 0.5))
-            mixture.learn(tasks, draw, Group("", "train", "", {}, 0, "", 0, [episode]))
-    later = [draw.index % 2 for draw in drawn if draw.epoch]
+        while turn := await mixture.next_task():
+            drawn.append(instance := turn[1])
+            episode = Episode("", 0, outcome="ok", result=Result(1.0 if instance.index % 2 else 0.5))
+            mixture.observe(tasks, instance, Group("", "train", "", {}, 0, "", 0, [episode]))
+    later = [instance.index % 2 for instance in drawn if instance.epoch]
     assert (len(drawn) - len(later), later.count(0)) == (200, 500)
     assert later.count(1) == pytest.approx(0.2 * 500, abs=30)
-    assert mixture.skipped()["curriculum/named/skipped/easy"] == 500 - later.count(1)
+    assert mixture.pop_skip_metrics()["curriculum/named/skipped/easy"] == 500 - later.count(1)
 
 
 def test_a_groups_keys_are_defaults_and_a_block_of_another_type_stands_alone():

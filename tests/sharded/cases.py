@@ -8,12 +8,12 @@ from zlib import crc32
 import numpy as np
 import torch
 
-from ramet.launch.config import RLConfig, SFTConfig
-from ramet.launch.loader import load_dict
-from ramet.launch.sharded_model import sharded_trainer
-from ramet.model import export, load
-from ramet.model.named_weights import whole_weights
-from ramet.model.shard import gathered, local
+from ramet.config.loader import load_dict
+from ramet.config.schemas import RLConfig, SFTConfig
+from ramet.model.hf import export, load
+from ramet.model.named_weights import full_weights
+from ramet.model.parallel.mesh import gather_full, to_local
+from ramet.runtime.sharded_model import sharded_trainer
 from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
@@ -73,9 +73,7 @@ def batch(objective, seed=0, **shape):
 def alone(case):
     config = case.config(1)
     name, options = str(case.folder), config.training_model
-    model = load.load_model(
-        name, case.folder, load.load_config(name, case.folder, 64), tiny.CPU, options, 0, case.objective
-    )
+    model = load.load_model(name, case.folder, load.load_config(name, case.folder, 64), tiny.CPU, options, 0)
     return _run(ForestTrainer(model, config.training, case.objective, options.optim_cpu_offload), case)
 
 
@@ -88,29 +86,29 @@ def _run(trainer, case):
     model, seen = trainer.model, {"metrics": [], "grads": []}
 
     def arrays(tensors):
-        return {name: gathered(tensor).detach().numpy().copy() for name, tensor in tensors.items()}
+        return {name: gather_full(tensor).detach().numpy().copy() for name, tensor in tensors.items()}
 
     with torch.no_grad():
         for name, weight in trainer.parameters.items():
             if name.endswith(("lora_B", "embed_tokens.lora_A")) and not case.keep_adapter:  # or one gets no gradient
                 generator = torch.Generator().manual_seed(crc32(name.encode()))
-                whole = torch.randn(model.whole(name, weight).shape, generator=generator) / 30
-                local(weight).copy_(whole[model.shards[name].rows] if model.shards else whole)
+                whole = torch.randn(model.global_view(name, weight).shape, generator=generator) / 30
+                to_local(weight).copy_(whole[model.shards[name].rows] if model.shards else whole)
     if case.resume:
         trainer.load(case.resume)
     if case.poisoned_rank == model.mesh.rank:
-        model.stock.model.norm.register_forward_hook(lambda _module, _inputs, output: output * np.nan)
+        model.hf_model.model.norm.register_forward_hook(lambda _module, _inputs, output: output * np.nan)
     update = trainer.updater.step
     trainer.updater.step = lambda lr: (seen["grads"].append(arrays(trainer.updater.gradients())), update(lr))
-    seen["before"] = arrays(whole_weights(model))
+    seen["before"] = arrays(full_weights(model))
     for step, samples in enumerate(case.batches, 1):
         if case.validate:
             seen["scores"] = np.concatenate(score_samples(model, samples, 40))
         seen["metrics"].append(trainer.step(step, samples).metrics)
     if case.validate:
         score_samples(model, case.batches[0], 40)
-    seen["after"] = arrays(whole_weights(model))
-    seen["share"] = sum(local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
+    seen["after"] = arrays(full_weights(model))
+    seen["share"] = sum(to_local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
     if case.save:
         writer = CheckpointWriter(trainer, describe=lambda folder: None)
         writer.begin(case.save, in_background=True)

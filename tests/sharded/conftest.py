@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from ramet.launch.cluster.ranks import Ranks
+from ramet.cluster.ranks import Ranks
 from tests import tiny
 from tests.sharded import cases
 
@@ -20,7 +20,7 @@ def run_on(tmp_path_factory):
 
     @cache
     def ranks(count):
-        launched.append(Ranks.here(count, tmp_path_factory.mktemp("logs") / "test"))
+        launched.append(Ranks.on_this_node(count, tmp_path_factory.mktemp("logs") / "test"))
         return launched[-1]
 
     def run_on(count, case):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
-from tests.model.adapted import assert_same_logits, save_peft
+from tests.model.lora.adapter_helpers import assert_same_logits, save_peft
 from tests.sharded.cases import Case, batch
 from tests.sharded.test_layouts import assert_close, equals_one_process
 
@@ -35,4 +35,4 @@ def test_a_resized_adapter_on_pickled_weights_is_trained_further(run_on, tmp_pat
     (base / "model.safetensors").unlink()
     equals_one_process(run_on, "fsdp2", Case(tmp_path / "adapter", keep_adapter=True, batches=[batch("sft")]))
     run_on(2, Case(tmp_path / "adapter", keep_adapter=True, export=tmp_path / "export"))
-    assert_same_logits(tiny.stock(tmp_path / "export"), reference)
+    assert_same_logits(tiny.hf_model(tmp_path / "export"), reference)

@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from ramet.errors import UserError
-from ramet.model import export
-from ramet.model.files import read_config
-from ramet.model.layout import count_experts
-from ramet.model.original_names import stored_tensors
+from ramet.model.hf import export
+from ramet.model.hf.weight_reader import tensor_files
+from ramet.model.model_files import read_config
+from ramet.model.parallel.dims import count_experts
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.config import EngineConfig
-from ramet.sample.engine import Engine
+from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forward import score_samples
 from ramet.train.trainer import ForestTrainer
@@ -47,21 +47,21 @@ def gradients(model):
 
 
 def test_the_forest_equals_stock(folder):
-    samples, model = random_samples(1, **SHAPE), tiny.ours(folder)
+    samples, model = random_samples(1, **SHAPE), tiny.ramet_model(folder)
     assert max(len(sample.token_ids) for sample in samples) > 24
     reference, _, by_path = stock_backward(folder, samples)
     ForestTrainer(model, TrainerConfig()).backward(samples)
-    assert_same_gradients(gradients(model.stock), gradients(reference))
+    assert_same_gradients(gradients(model.hf_model), gradients(reference))
     for sample, scores in zip(samples, score_samples(model, samples, 4096), strict=True):
         paths = ((float(t["temperature"]), *sample.token_ids[: t["index"] + 1]) for t in sample.targets)
         assert scores.tolist() == pytest.approx([by_path[path] for path in paths], rel=1e-5)
 
 
 def test_the_engine_equals_the_trainer_at_one_token_a_step(folder):
-    model, run = tiny.ours(folder), []
+    model, run = tiny.ramet_model(folder), []
     engine = Engine(model, EngineConfig(), 64, str)
     engine.publish(0)
-    hook = model.stock.get_input_embeddings().register_forward_pre_hook(lambda _, ids: run.append(ids[0].numel()))
+    hook = model.hf_model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: run.append(ids[0].numel()))
     jobs = [engine.add(Request([20 + seed, *range(40, 44 + 7 * seed)], 24, seed=seed)) for seed in range(3)]
     while engine.busy:
         engine.step()
@@ -85,19 +85,19 @@ def test_an_adapter_is_sampled_under_preemption_replayed_and_exported_with_every
     original, exported = (load_file(each / "model.safetensors") for each in (folder, tmp_path / "model"))
     assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in original.items()}
     for each, agrees in ((tmp_path / "model", True), (folder, False)):
-        logprobs = tiny.stock_logprobs(tiny.stock(each), samples[0].token_ids)[10:].tolist()
+        logprobs = tiny.hf_logprobs(tiny.hf_model(each), samples[0].token_ids)[10:].tolist()
         assert (logprobs == pytest.approx(samples[0].targets["logprob"], abs=2e-5)) == agrees
 
 
 def test_two_ranks_equal_one_and_the_manual_says_so(folder, run_on, tmp_path):
-    model = tiny.ours(folder)
+    model = tiny.ramet_model(folder)
     layout = {"ep": 2} if model.routing.layers else {}
     case = Case(folder, layout=layout, batches=[batch("sft", **SHAPE)])
     (expected,) = run_on(1, case)
     case.export = tmp_path / "model"
     for seen in run_on(2, case):
         assert_same_gradients(seen["grads"][0], expected["grads"][0])
-    assert stored_tensors(case.export).keys() == stored_tensors(folder).keys()
+    assert tensor_files(case.export).keys() == tensor_files(folder).keys()
 
     (row,) = [line for line in MANUAL.read_text().splitlines() if line.startswith("| ") and f"`{folder.name}`" in line]
     shared, layouts = row.split(" | ")[-2:]
@@ -121,7 +121,7 @@ def test_an_experts_backend_of_transformers_works_under_expert_parallelism(run_o
 
 def test_a_bf16_export_keeps_in_fp32_what_the_stock_model_does(tmp_path):
     folder = families.save(tmp_path / "base", "glm4_moe")
-    export.export(tiny.ours(folder), tiny.tokenizer(), folder, tmp_path / "model", "bfloat16")
+    export.export(tiny.ramet_model(folder), tiny.tokenizer(), folder, tmp_path / "model", "bfloat16")
     wide = [name for name, t in load_file(tmp_path / "model/model.safetensors").items() if t.dtype != torch.bfloat16]
     assert wide == [f"model.layers.1.mlp.gate.{name}" for name in ("e_score_correction_bias", "weight")]
 

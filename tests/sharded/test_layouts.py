@@ -144,5 +144,7 @@ def test_a_sharded_export_has_the_original_names_and_the_trained_logits(run_on, 
     names = {name for file in (tmp_path / "four").glob("model*.safetensors") for name in load_file(file)}
     assert names == load_file(folders["uneven"] / "model.safetensors").keys()
     tokens = torch.arange(20)[None]
-    four, one, base = (tiny.stock(path)(tokens).logits for path in (tmp_path / "four", tmp_path / "one", case.folder))
+    four, one, base = (
+        tiny.hf_model(path)(tokens).logits for path in (tmp_path / "four", tmp_path / "one", case.folder)
+    )
     assert tiny.relative_error(four, one) < 1e-4 < 1e-2 < tiny.relative_error(four, base)

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import ramet
-from ramet.launch.commands import launch
-from ramet.launch.config import SFTConfig
-from ramet.launch.loader import load_dict
+from ramet.config.loader import load_dict
+from ramet.config.schemas import SFTConfig
+from ramet.recipes.launch import launch
 from tests import tiny
 from tests.runs import lines, status, steps
 
@@ -30,7 +30,10 @@ def sft_config(folder, tmp_path, ranks, name="run", **model):
 def test_a_run_on_two_ranks_resumes_on_one_and_equals_a_run_on_one(folders, tmp_path):
     alone = ramet.run("sft", sft_config(folders["even"], tmp_path, 1, "alone"))
     run = ramet.run("sft", sft_config(folders["even"], tmp_path, 2) | {"max_steps": 2})
-    exported, saved = tiny.stock(run / "model").state_dict(), tiny.ours(run / "checkpoints/step_2").stock.state_dict()
+    exported, saved = (
+        tiny.hf_model(run / "model").state_dict(),
+        tiny.ramet_model(run / "checkpoints/step_2").hf_model.state_dict(),
+    )
     assert all(tensor.equal(saved[name]) for name, tensor in exported.items())
     ramet.run("sft", sft_config(folders["even"], tmp_path, 1), resume=True)
     for key in ("loss/mean", "optim/grad_norm", "val/loss", "expert_load/cv/mean"):

@@ -16,21 +16,21 @@ from safetensors.torch import load_file
 
 import ramet
 from ramet.data.config import DataConfig
-from ramet.data.examples import open_examples
-from ramet.image_files import data_url
-from ramet.orchestrate.supervised import Feed
+from ramet.data.sft_dataset import open_sft_dataset
+from ramet.files.images import data_url
+from ramet.orchestrate.sft_loader import SFTLoader
 from ramet.records import TARGET, Completion, Request, Sample, Turn
 from ramet.sample.config import EngineConfig
-from ramet.sample.engine import Engine
+from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.trainer import ForestTrainer
-from tests import seeing, tiny
+from tests import tiny, vision_models
 from tests.model.test_moe import for_training, gap
 from tests.runs import lines, rl_config, source, steps
-from tests.seeing import picture, shown
 from tests.servers import KEY, serving
 from tests.sharded.cases import Case
 from tests.sharded.test_families import assert_same_gradients, gradients
+from tests.vision_models import picture, shown
 
 CONVERSATIONS = [
     [shown("see ", picture(0), " this")],
@@ -42,10 +42,10 @@ CONVERSATIONS = [
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {family: seeing.save(tmp_path_factory.mktemp(family), family) for family in seeing.MODELS}
+    return {family: vision_models.save(tmp_path_factory.mktemp(family), family) for family in vision_models.MODELS}
 
 
-@pytest.fixture(params=seeing.MODELS)
+@pytest.fixture(params=vision_models.MODELS)
 def folder(request, folders):
     return folders[request.param]
 
@@ -68,26 +68,26 @@ def sample_of(prompt, reply, images, **fields):
 
 
 def batch(folder):
-    prompts = [seeing.renderer(folder).prompt(messages, None, 256) for messages in CONVERSATIONS]
+    prompts = [vision_models.renderer(folder).prompt(messages, None, 256) for messages in CONVERSATIONS]
     return [sample_of(ids, [50, 60 + n, 70], images, ce_weight=1) for ids, images in prompts for n in range(2)]
 
 
 @pytest.mark.parametrize("budget", [40, 4096])
 def test_the_forest_equals_stock_with_the_tower_trained(folder, budget):
-    samples, stock = batch(folder), tiny.stock(folder)
+    samples, hf_model = batch(folder), tiny.hf_model(folder)
     assert samples[0].token_ids.tolist() == samples[2].token_ids.tolist()
     for sample in samples:
-        (-seeing.stock_logprobs(stock, folder, sample.token_ids, sample.images)[-3:].sum() / 24).backward()
+        (-vision_models.hf_logprobs(hf_model, folder, sample.token_ids, sample.images)[-3:].sum() / 24).backward()
     model = for_training(folder, "sft", freeze_vision_tower=False)
     metrics = ForestTrainer(model, TrainerConfig(micro_batch_tokens=budget)).backward(samples)
-    assert_same_gradients(gradients(model.stock), gradients(stock))
+    assert_same_gradients(gradients(model.hf_model), gradients(hf_model))
     assert all(weight.grad is not None for weight in model.vision.parameters)
     assert (metrics["tokens/computed"] < metrics["tokens/flat"] / 2) >= (model.shares_prefixes and budget > 40)
 
 
 @pytest.mark.parametrize("step_tokens", [3, 1024])
 def test_the_engine_equals_stock_and_shares_no_prefix_between_two_images(folder, step_tokens):
-    model, renderer, stock = for_training(folder), seeing.renderer(folder), tiny.stock(folder)
+    model, renderer, hf_model = for_training(folder), vision_models.renderer(folder), tiny.hf_model(folder)
     engine = Engine(model, EngineConfig(), 256, str)
     engine.scheduler._step_tokens = step_tokens  # cuts through images
     prompts = [renderer.prompt(messages, None, 256) for messages in CONVERSATIONS]
@@ -95,20 +95,20 @@ def test_the_engine_equals_stock_and_shares_no_prefix_between_two_images(folder,
     while engine.busy:
         engine.step()
     for job in jobs:
-        expected = seeing.stock_logprobs(stock, folder, job.tokens, job.request.images)[-5:]
+        expected = vision_models.hf_logprobs(hf_model, folder, job.tokens, job.request.images)[-5:]
         assert job.completion.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
     assert jobs[0].completion.logprobs != pytest.approx(jobs[1].completion.logprobs, abs=1e-3)
 
 
 def test_a_sampled_image_token_stays_text_in_the_next_turn(folder):
-    model, renderer, first = for_training(folder), seeing.renderer(folder), CONVERSATIONS[0]
+    model, renderer, first = for_training(folder), vision_models.renderer(folder), CONVERSATIONS[0]
     ids, images = renderer.prompt(first, None, 256)
     request = Request(ids, 3, stop_ids=renderer.stop_ids, images=images)
-    completion = Completion([50, seeing.IMAGE, tiny.END])
+    completion = Completion([50, vision_models.IMAGE, tiny.END])
     turn = Turn(first, [], request, completion, renderer.reply(request, completion, None), True)
     later, images = renderer.prompt([*first, turn.reply.message, shown(picture(3))], None, 256, [turn])
     assert later[: len(ids) + 3] == ids + completion.token_ids
-    assert sum(len(image.places) for image in images) == later.count(seeing.IMAGE) - 1
+    assert sum(len(image.places) for image in images) == later.count(vision_models.IMAGE) - 1
     engine = Engine(model, EngineConfig(), 256, str)
     job = engine.add(Request(later, 4, images=images))
     while engine.busy:
@@ -123,7 +123,7 @@ def test_the_tokens_are_the_stock_processors(folders):
     processor, messages = transformers.AutoProcessor.from_pretrained(folders["idefics3"]), CONVERSATIONS[2]
     text = "<|start|>user\nsee <image> and <image><|end|>\n<|start|>assistant\n"
     expected = processor(text=text, images=[picture(0), picture(2, 16, 8)])["input_ids"][0]
-    assert seeing.renderer(folders["idefics3"]).prompt(messages, None, 256)[0] == expected
+    assert vision_models.renderer(folders["idefics3"]).prompt(messages, None, 256)[0] == expected
 
 
 @pytest.mark.parametrize(("family", "cp"), [("idefics3", 1), ("qwen3_vl", 2), ("qwen3_5", 1)])
@@ -164,10 +164,10 @@ def test_every_form_of_a_row_gives_the_same_sample(folders, tmp_path, web):
     parquet.write_table(
         pa.Table.from_pylist([rows[-1] | {"image": {"bytes": content, "path": None}}]), tmp_path / "rows.parquet"
     )
-    renderer, found = seeing.renderer(folders["qwen3_vl"]), []
+    renderer, found = vision_models.renderer(folders["qwen3_vl"]), []
     for name in ("rows.jsonl", "rows.parquet"):
-        examples = open_examples(config := DataConfig(name=str(tmp_path / name)), 0)
-        found += Feed(config, examples, renderer).batch(0, len(examples)).samples
+        examples = open_sft_dataset(config := DataConfig(name=str(tmp_path / name)), 0)
+        found += SFTLoader(config, examples, renderer).batch(0, len(examples)).samples
     prompt, (image,) = renderer.prompt([shown(picture(0), "what?")], None, 256)
     assert len(found) == 7
     for sample in found:
@@ -193,12 +193,12 @@ def test_a_bad_image_is_refused_by_file_and_line(folders, tmp_path, row, cause):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "what?", "completion": "ok"} | row))
     config = DataConfig(name=str(tmp_path / "rows.jsonl"))
     with pytest.raises(ramet.UserError, match=f"rows.jsonl:1: .*{cause}"):
-        Feed(config, open_examples(config, 0), seeing.renderer(folders["qwen3_vl"])).batch(0, 1)
+        SFTLoader(config, open_sft_dataset(config, 0), vision_models.renderer(folders["qwen3_vl"])).batch(0, 1)
 
 
 def test_a_model_that_sees_nothing_refuses_an_image(model_folder):
     with pytest.raises(ramet.UserError, match="ramet shows none to"):
-        seeing.renderer(model_folder).prompt(CONVERSATIONS[0], None, 256)
+        vision_models.renderer(model_folder).prompt(CONVERSATIONS[0], None, 256)
 
 
 def test_rl_leaves_a_frozen_tower_and_exports_the_processor_as_it_was_set(folders, tmp_path):
@@ -210,7 +210,7 @@ def test_rl_leaves_a_frozen_tower_and_exports_the_processor_as_it_was_set(folder
         name for name in after if "vision_model" not in name and "connector" not in name
     }
     prompt = transformers.AutoProcessor.from_pretrained(run / "model")(text="<image>", images=[picture(0)])
-    assert prompt["input_ids"][0].count(seeing.IMAGE) == 4
+    assert prompt["input_ids"][0].count(vision_models.IMAGE) == 4
     assert lines(run, "episodes")[0]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png")
 
 

@@ -141,7 +141,7 @@ def stock_targets(model, sample):
     logits = model(torch.as_tensor(sample.token_ids)[None], use_cache=False).logits[0].double()
     for number, target in enumerate(sample.targets):
         row, token = logits[target["index"] - 1] / float(target["temperature"]), sample.token_ids[target["index"]]
-        kept = row if sample.kept is None else row[sample.kept[number].tolist()]
+        kept = row if sample.sampling_mask is None else row[sample.sampling_mask[number].tolist()]
         yield target, row[token] - kept.logsumexp(0), row[token] - row.logsumexp(0)
 
 
@@ -180,7 +180,7 @@ def test_icepop_includes_its_bounds():
 @pytest.mark.parametrize("budget", [20, 4096])
 def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch, loss, budget, kept):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
-    samples, reference = mixed_samples(budget, kept), tiny.stock(model_folder)
+    samples, reference = mixed_samples(budget, kept), tiny.hf_model(model_folder)
     tokens = [token for sample in samples for token in stock_targets(reference, sample)]
     expected, metrics = written_out(loss, tokens)
     expected.backward()
@@ -191,7 +191,7 @@ def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch,
         bool(t["rl_weight"] * t["advantage"] or t["ce_weight"] or t["ref_kl_weight"]) for t, *_ in tokens
     )
 
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
     actual = trainer.backward(samples)
     assert {key: actual[key] for key in metrics} == pytest.approx(metrics, rel=1e-4)
     assert math.isfinite(actual["entropy/mean"])
@@ -201,7 +201,7 @@ def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch,
 
 @pytest.mark.parametrize("masked", [math.nan, math.inf, -math.inf])
 def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
-    clean, poisoned = (ForestTrainer(tiny.ours(model_folder), TrainerConfig()) for _ in range(2))
+    clean, poisoned = (ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig()) for _ in range(2))
     samples = mixed_samples(0, kept=True)
     expected = clean.step(1, samples)
     for sample in samples:
@@ -213,13 +213,13 @@ def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
 def test_a_nan_in_a_member_skips_the_step(model_folder, loss):
     samples = random_samples(0, count=2)
     samples[0].targets["ce_weight" if loss["type"] == "custom" else "logprob"][0] = math.nan
-    result = ForestTrainer(tiny.ours(model_folder), TrainerConfig(loss=loss)).step(1, samples)
+    result = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss)).step(1, samples)
     assert not result.updated and result.metrics["optim/skipped"] == 1
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
-    samples, reference = random_samples(3, temperatures=[1.0]), tiny.stock(tiny_folder(family))
+    samples, reference = random_samples(3, temperatures=[1.0]), tiny.hf_model(tiny_folder(family))
     ids = torch.zeros(len(samples), max(len(sample.token_ids) for sample in samples), dtype=torch.int64)
     labels = torch.full_like(ids, -100)
     for row, sample in enumerate(samples):
@@ -232,7 +232,7 @@ def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), math.inf)
     entropy = torch.distributions.Categorical(logits=output.logits[:, :-1][labels[:, 1:] >= 0]).entropy().mean()
 
-    trainer = ForestTrainer(tiny.ours(tiny_folder(family)), TrainingOptions(micro_batch_tokens=40), "sft")
+    trainer = ForestTrainer(tiny.ramet_model(tiny_folder(family)), TrainingOptions(micro_batch_tokens=40), "sft")
     metrics = trainer.step(1, samples).metrics
     assert metrics["loss/mean"] == metrics["loss/ce"] == pytest.approx(output.loss.item(), rel=1e-5)
     assert metrics["optim/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
@@ -242,7 +242,7 @@ def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
 
 @pytest.mark.parametrize("budget", [1, 30, 4096])
 def test_scores_come_in_the_order_of_the_samples(model_folder, budget):
-    samples, reference, model = mixed_samples(1, kept=True), tiny.stock(model_folder), tiny.ours(model_folder)
+    samples, reference, model = mixed_samples(1, kept=True), tiny.hf_model(model_folder), tiny.ramet_model(model_folder)
     samples.insert(3, Sample(np.array([5]), np.zeros(0, TARGET)))
     samples += [Sample(sample.token_ids, sample.targets) for sample in samples]  # the same nodes, with no kept sets
     for sample, scores in zip(samples, score_samples(model, samples, budget), strict=True):
@@ -264,7 +264,7 @@ def test_scores_come_in_the_order_of_the_samples(model_folder, budget):
 def test_a_faulty_custom_loss_is_the_users_error(model_folder, user_file, name, message):
     config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
     with pytest.raises(UserError, match=message) as caught:
-        ForestTrainer(tiny.ours(model_folder), config).step(1, random_samples(0))
+        ForestTrainer(tiny.ramet_model(model_folder), config).step(1, random_samples(0))
     assert "ramet/train" not in str(caught.value)
 
 
@@ -274,4 +274,4 @@ def test_a_faulty_custom_loss_is_the_users_error(model_folder, user_file, name, 
 def test_a_custom_loss_that_cannot_be_called_is_refused_at_the_start(model_folder, user_file, name, message):
     config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
     with pytest.raises(UserError, match=message):
-        ForestTrainer(tiny.ours(model_folder), config)
+        ForestTrainer(tiny.ramet_model(model_folder), config)

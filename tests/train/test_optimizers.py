@@ -5,7 +5,7 @@ from transformers import get_cosine_schedule_with_warmup
 from ramet.errors import UserError
 from ramet.model import tensor_store
 from ramet.train.config import MuonConfig, TrainerConfig, TrainingOptions
-from ramet.train.muon import Muon, hidden_matrices, orthogonalise
+from ramet.train.optimizers import Muon, hidden_matrices, orthogonalise
 from ramet.train.schedule import learning_rate
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
@@ -13,7 +13,7 @@ from tests.samples import random_samples
 
 
 def trainer_for(folder, **options):
-    return ForestTrainer(tiny.ours(folder), TrainerConfig(**options))
+    return ForestTrainer(tiny.ramet_model(folder), TrainerConfig(**options))
 
 
 def rates(scheduler, total_steps, peak=1.0):
@@ -58,9 +58,9 @@ def test_muon_equals_torch_s_on_each_matrix_and_adamw_on_the_rest(shape, dtype):
 
 
 def test_muon_takes_matrices_and_experts_but_no_embedding_head_or_bias(tiny_folder):
-    stock = tiny.stock(tiny_folder("gpt_oss"))
-    hidden = hidden_matrices(stock)
-    assert {name.split(".", 3)[-1] for name, weight in stock.named_parameters() if weight in hidden} == {
+    hf_model = tiny.hf_model(tiny_folder("gpt_oss"))
+    hidden = hidden_matrices(hf_model)
+    assert {name.split(".", 3)[-1] for name, weight in hf_model.named_parameters() if weight in hidden} == {
         *(f"self_attn.{letter}_proj.weight" for letter in "qkvo"),
         "mlp.router.weight",
         "mlp.experts.gate_up_proj",
@@ -79,8 +79,8 @@ def test_sign_sgd_equals_its_formula(model_folder):
 @pytest.mark.parametrize("kind", ["adamw", "muon", "sign_sgd"])
 def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_path, kind):
     def build():
-        model = tiny.ours(tiny_folder("gpt_oss"))
-        model.stock.model.layers[0].self_attn.requires_grad_(False)
+        model = tiny.ramet_model(tiny_folder("gpt_oss"))
+        model.hf_model.model.layers[0].self_attn.requires_grad_(False)
         config = TrainerConfig(optim={"type": kind, "lr": 1e-3}, scheduler={"type": "cosine", "warmup_steps": 1})
         trainer = ForestTrainer(model, config)
         trainer.total_steps = 4
@@ -99,7 +99,7 @@ def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_p
 
 @pytest.mark.parametrize(("objective", "lr", "weight_decay"), [("rl", 1e-6, 0), ("sft", 2e-5, 0.01)])
 def test_auto_follows_the_objective(model_folder, objective, lr, weight_decay):
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainingOptions(), objective)
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainingOptions(), objective)
     assert trainer.step(1, random_samples(0)).metrics["optim/lr"] == lr
     assert trainer.optimizer.param_groups[0]["weight_decay"] == weight_decay
 

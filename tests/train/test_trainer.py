@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from ramet.errors import RunError, UserError
-from ramet.model import forest_attention, head, kernels, packed, products, tensor_store
+from ramet.model import head, packed_weights, tensor_store
+from ramet.model.attention import forest_attention, kernels
+from ramet.model.cpu import matmul
 from ramet.records import Sample, targets_at
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
@@ -18,11 +20,11 @@ from tests.samples import random_samples
 
 def stock_backward(folder, samples):
     """IPO, one sequence at a time. Returns the model, the loss, and each target's log-probability by its path."""
-    model, loss, by_path = tiny.stock(folder), 0, {}
+    model, loss, by_path = tiny.hf_model(folder), 0, {}
     for sample in samples:
         targets = sample.targets
         temperature = float(targets["temperature"][0])
-        logprobs = tiny.stock_logprobs(model, sample.token_ids, temperature)[targets["index"] - 1]
+        logprobs = tiny.hf_logprobs(model, sample.token_ids, temperature)[targets["index"] - 1]
         p, q = logprobs.exp(), torch.tensor(targets["logprob"].copy()).exp()
         loss += (-torch.tensor(targets["advantage"] * targets["rl_weight"]) * p / q * ((p - q).abs() <= 0.3)).sum()
         for index, logprob in zip(targets["index"], logprobs.tolist(), strict=True):
@@ -34,8 +36,8 @@ def stock_backward(folder, samples):
 
 def assert_equals_stock(folder, samples, budget):
     reference, loss, by_path = stock_backward(folder, samples)
-    trainer = ForestTrainer(tiny.ours(folder), TrainerConfig(micro_batch_tokens=budget))
-    packed.swap_linears(trainer.model)
+    trainer = ForestTrainer(tiny.ramet_model(folder), TrainerConfig(micro_batch_tokens=budget))
+    packed_weights.swap_linears(trainer.model)
     assert trainer.backward(samples)["loss/mean"] == pytest.approx(loss, rel=1e-5, abs=1e-6)
     for name, parameter in reference.named_parameters():
         assert tiny.relative_error(trainer.parameters[name].grad, parameter.grad) < 1e-5, name
@@ -69,11 +71,11 @@ def test_forest_equals_stock_over_many_blocks_and_chunks(tiny_folder, monkeypatc
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_forest_equals_stock_by_onednn(tiny_folder, monkeypatch, family):
-    calls, product = [], products.onednn_linear
-    monkeypatch.setattr(products, "onednn_linear", lambda *operands: calls.append(1) or product(*operands))
-    monkeypatch.setattr(products, "onednn_is_faster", lambda features: True)
-    monkeypatch.setattr(products, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr(products, "BLOCK_ROWS", 100)
+    calls, product = [], matmul.onednn_linear
+    monkeypatch.setattr(matmul, "onednn_linear", lambda *operands: calls.append(1) or product(*operands))
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda features: True)
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(matmul, "BLOCK_ROWS", 100)
     assert_equals_stock(tiny_folder(family), random_samples(2), 50)
     assert len(calls) > 50
 
@@ -86,7 +88,7 @@ def test_forest_equals_stock_on_long_branches(model_folder):
 def test_a_prompt_over_the_budget_is_computed_once_unless_the_budget_was_set(model_folder, setting, computed):
     targets = targets_at(range(1300, 1320), temperature=1, ce_weight=1)
     samples = [Sample(np.repeat([5, 10 + reply], [1300, 20]), targets) for reply in range(8)]
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(micro_batch_tokens=setting))
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(micro_batch_tokens=setting))
     assert trainer.backward(samples)["tokens/computed"] == computed
     scored = []
     trainer.model.register_forward_pre_hook(lambda _, inputs: scored.append(len(inputs[0])))
@@ -111,7 +113,7 @@ def test_the_norm_is_logged_and_clipped_by_the_rules(model_folder, max_norm):
     samples = random_samples(0)
     reference, _, _ = stock_backward(model_folder, samples)
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01 if max_norm == 0.01 else math.inf)
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
     applied = {}
     trainer.optimizer.register_step_pre_hook(
         lambda *_: applied.update({name: weight.grad.clone() for name, weight in trainer.parameters.items()})
@@ -127,7 +129,7 @@ def test_max_norm_refuses_nan():
 
 
 def test_a_non_finite_gradient_changes_nothing_and_ten_end_the_run(model_folder):
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig())
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig())
     before = {name: weight.clone() for name, weight in trainer.parameters.items()}
     samples = random_samples(0, count=2)
     samples[0].targets["advantage"] = math.inf
@@ -143,12 +145,12 @@ def test_zero_advantages_cost_nothing(model_folder):
     samples = random_samples(0)
     for sample in samples:
         sample.targets["advantage"], sample.targets["logprob"] = 0, math.nan
-    result = ForestTrainer(tiny.ours(model_folder), TrainerConfig()).step(1, samples)
+    result = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig()).step(1, samples)
     assert not result.updated and result.metrics["tokens/computed"] == 0
 
 
 def test_a_checkpoint_runs_no_code(model_folder, tmp_path):
-    trainer = ForestTrainer(tiny.ours(model_folder), TrainerConfig())
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig())
     tensor_store.save(tmp_path, trainer.tensors())
     (tmp_path / "tensors" / ".metadata").write_bytes(pickle.dumps(print))
     with pytest.raises(UserError, match=r"builtins\.print"):

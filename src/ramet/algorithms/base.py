@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from ramet.records import Completion, Episode, Group, Ints, Request, Sample, Turn, targets_at
 from ramet.rollouts import DEFAULT_SEAT
-from ramet.shared_lists import SharedList, Store
+from ramet.shared_lists import BackingStore, SharedList
 
-_ARRAYS: WeakKeyDictionary[Store[int], Ints] = WeakKeyDictionary()
+_ARRAYS: WeakKeyDictionary[BackingStore[int], Ints] = WeakKeyDictionary()
 """The ids of a conversation as an array, for as long as its episode is kept."""
 
 
@@ -28,7 +28,7 @@ class Algorithm(ABC):
 
 
 @dataclass(frozen=True)
-class Play:
+class Trajectory:
     """The policy's turns that one reward is for: a whole episode, or a seat of it where rewards go by seat."""
 
     episode: Episode
@@ -37,20 +37,20 @@ class Play:
     turns: list[Turn]
 
 
-def plays(group: Group) -> list[Play]:
+def trajectories_of(group: Group) -> list[Trajectory]:
     found = []
     for episode in group.scored:
         assert episode.reward is not None
         own = episode.own_turns
         if not (rewards := episode.seat_rewards):
-            found.append(Play(episode, DEFAULT_SEAT, episode.reward, own))
+            found.append(Trajectory(episode, DEFAULT_SEAT, episode.reward, own))
         for seat, reward in rewards.items():
             if any(turn.train for turn in own if turn.seat == seat):
-                found.append(Play(episode, seat, reward, [turn for turn in own if turn.seat == seat]))
+                found.append(Trajectory(episode, seat, reward, [turn for turn in own if turn.seat == seat]))
     return found
 
 
-def trained_turns(owners: Iterable[Episode | Play]) -> list[Turn]:
+def trained_turns(owners: Iterable[Episode | Trajectory]) -> list[Turn]:
     return [turn for owner in owners for turn in owner.turns if turn.train]
 
 
@@ -64,7 +64,7 @@ def completion_sample(request: Request, completion: Completion, **fields: ArrayL
     prompt = request.shared_prompt_ids
     targets = targets_at(len(prompt) + np.arange(len(completion.token_ids)), **sampled | fields)
     tokens = token_array(prompt, completion.token_ids)
-    return Sample(tokens, targets, completion.kept, completion.routes, request.images)
+    return Sample(tokens, targets, completion.sampling_mask, completion.routes, request.images)
 
 
 def token_array(prompt: Sequence[int], reply: list[int]) -> Ints:
@@ -77,18 +77,18 @@ def token_array(prompt: Sequence[int], reply: list[int]) -> Ints:
     return _ARRAYS[prompt.store][:length]
 
 
-def credit(played: Sequence[Play], advantages: Sequence[float]) -> list[Sample]:
+def credit(played: Sequence[Trajectory], advantages: Sequence[float]) -> list[Sample]:
     """Give the tokens of each play of one group their advantage.
 
     An unfinished episode gets no more than any finished one. Its low reward alone does not see to that, since it may be
     the shortest under a length penalty, or meet another baseline.
     """
     pairs = list(zip(played, advantages, strict=True))
-    lowest = min([0.0, *(advantage for play, advantage in pairs if play.episode.outcome == "ok")])
+    lowest = min([0.0, *(advantage for trajectory, advantage in pairs if trajectory.episode.outcome == "ok")])
     samples = []
-    for play, advantage in pairs:
-        if play.episode.outcome != "ok":
+    for trajectory, advantage in pairs:
+        if trajectory.episode.outcome != "ok":
             advantage = min(advantage, lowest)
-        play.episode.advantages[play.seat] = advantage
-        samples += [turn_sample(turn, advantage=advantage, rl_weight=1) for turn in trained_turns([play])]
+        trajectory.episode.advantages[trajectory.seat] = advantage
+        samples += [turn_sample(turn, advantage=advantage, rl_weight=1) for turn in trained_turns([trajectory])]
     return samples

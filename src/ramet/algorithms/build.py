@@ -4,9 +4,7 @@ from ramet.algorithms import config as configs
 from ramet.algorithms.base import Algorithm
 from ramet.algorithms.custom import CustomAlgorithm
 from ramet.algorithms.distillation import Imitation, OnPolicyDistillation, SelfDistillation
-from ramet.algorithms.echo import Echo
-from ramet.algorithms.grpo import GRPO, MaxRL
-from ramet.algorithms.seats import RAE, HierarchicalGRPO
+from ramet.algorithms.grpo import GRPO, RAE, Echo, HierarchicalGRPO, MaxRL
 from ramet.chat.renderer import Renderer
 from ramet.records import Scorer
 

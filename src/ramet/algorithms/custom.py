@@ -11,7 +11,7 @@ from ramet.algorithms.base import Algorithm, turn_sample
 from ramet.algorithms.config import CustomAlgorithmConfig
 from ramet.errors import UserError
 from ramet.records import Episode, Group, Sample
-from ramet.user_code import import_object, user_traceback
+from ramet.system.user_code import import_object, user_traceback
 
 
 class CustomAlgorithm(Algorithm):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ramet.algorithms.base import Algorithm, trained_turns, turn_sample
 from ramet.algorithms.config import OPSDConfig
-from ramet.chat.prompt_options import PromptOptions
+from ramet.chat.prompts import PromptOptions
 from ramet.chat.renderer import Renderer
 from ramet.errors import UserError
 from ramet.records import Group, Sample, Scorer, Turn
@@ -60,7 +60,9 @@ class Imitation(Algorithm):
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         turns = [turn for group in groups for turn in trained_turns(group.successful)]
-        return [replace(turn_sample(turn, ce_weight=1, temperature=1, logprob=np.nan), kept=None) for turn in turns]
+        return [
+            replace(turn_sample(turn, ce_weight=1, temperature=1, logprob=np.nan), sampling_mask=None) for turn in turns
+        ]
 
 
 def _with_system_prefix(text: str, messages: Sequence[Message]) -> list[Message]:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ramet.chat.call_formats import FormatName
+from ramet.chat.tool_parsers import FormatName
 from ramet.options import ImportPath, Location, Options
 
 Omission = Literal["tools", "tool_calls", "text", "reasoning", "messages", "arguments"]

@@ -7,7 +7,7 @@ from typing import Protocol
 from ramet.errors import UserError
 from ramet.records import Image
 
-SAVED_SETTINGS = "ramet_image_processor"
+IMAGE_PROCESSOR_KEY = "ramet_image_processor"
 """Where a tokenizer keeps `renderer.image_processor`, and so saves it with the model."""
 
 

@@ -6,10 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from ramet.image_files import is_image_part
-from ramet.rollouts import Message
+from ramet.files.images import is_image_part
+from ramet.rollouts import REASONING_KEYS, Message
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
 
 

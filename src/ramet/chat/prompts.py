@@ -1,20 +1,40 @@
-"""The prompts of an episode, each continuing from the ids of an earlier turn where it can."""
+"""What one request may say about how its messages are rendered.
+
+The prompts of an episode, each continuing from the ids of an earlier turn where it can.
+
+A long conversation with its middle left out, for a template that writes its end the same without it.
+"""
 
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import attrgetter, is_
 from typing import Any
 
-from ramet.chat.dialect import Dialect
-from ramet.chat.encoding import Encoder
-from ramet.chat.long_texts import is_far_over
 from ramet.chat.messages import reasoning_of, text_of
 from ramet.chat.passages import Passage, body_spans
-from ramet.chat.replies import ReplyParser
+from ramet.chat.reply_parser import ReplyParser
 from ramet.chat.template import decode
-from ramet.records import Turn
+from ramet.chat.template_traits import TemplateTraits
+from ramet.chat.tokenization import Encoder, is_far_over_limit
+from ramet.files.images import image_sources
+from ramet.records import Turn, opening_of
 from ramet.rollouts import Message
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """The fields have the names and the meaning that they have in vLLM's chat requests."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """These override the renderer's arguments. One that the template never reads has no effect."""
+    add_generation_prompt: bool = True
+    """End the prompt with the opening of a new assistant message."""
+    continue_final_message: bool = False
+    """End the prompt inside the last message, so that the model writes the rest of it."""
+
 
 Tools = list[Any] | None
 _CACHED_PROMPTS = 256
@@ -26,7 +46,7 @@ class Prompts:
     def __init__(
         self,
         tokenizer: Any,
-        dialect: Dialect,
+        dialect: TemplateTraits,
         render: Callable[[list[Message], Tools], str],
         encoder: Callable[[], Encoder],
         parser: ReplyParser,
@@ -54,7 +74,7 @@ class Prompts:
             rest = self._rest(turn, messages, tools, text, turns)
             if rest is not None:
                 return self._joined(turn, rest, limit)
-        return None if is_far_over(self._tokenizer, text, limit) else list(self._encode(text))
+        return None if is_far_over_limit(self._tokenizer, text, limit) else list(self._encode(text))
 
     def ids_after(
         self, turn: Turn, messages: list[Message], tools: Tools, limit: int, turns: list[Turn]
@@ -66,7 +86,7 @@ class Prompts:
         rest = self._rest(turn, messages, tools, text, turns)
         return None if rest is None else self._joined(turn, rest, limit)
 
-    def latest_bodies(self, turn: Turn, role: str) -> list[int]:
+    def latest_content_positions(self, turn: Turn, role: str) -> list[int]:
         roles = [message.get("role") for message in turn.messages]
         first = max((index + 1 for index, name in enumerate(roles) if name == "assistant"), default=0)
         if not (wanted := [index for index in range(first, len(roles)) if roles[index] == role]):
@@ -87,7 +107,7 @@ class Prompts:
         return indices[::-1]
 
     def _joined(self, turn: Turn, rest: str, limit: int) -> list[int] | None:
-        if is_far_over(self._tokenizer, rest, limit):
+        if is_far_over_limit(self._tokenizer, rest, limit):
             return None
         sampled = turn.completion.token_ids
         ids = turn.request.shared_prompt_ids[:]
@@ -209,3 +229,45 @@ def _stopped(turn: Turn) -> bool:
 
 def _raw(turn: Turn) -> Message:
     return {"role": "assistant", "content": turn.reply.text}
+
+
+@dataclass(frozen=True)
+class Abridged:
+    messages: list[Message]
+    turns: list[Turn]
+    """The turns whose replies are still among the messages. Their messages are abridged, and their ids are whole."""
+    continued: Turn
+    """The longest of those turns."""
+
+
+def abridged(messages: list[Message], tools: list[Any], earlier: Sequence[Turn], margin: int) -> Abridged | None:
+    """Keep `margin` messages at each end of this conversation's longest prompt, and all that this call adds to it.
+
+    Return None unless the call starts with the very messages of that turn, and has its tools and no image.
+    """
+    length = len(messages)
+    opening = opening_of(messages)
+    is_one_chain = bool(earlier) and earlier[-1].depth == len(earlier) - 1 and earlier[-1].message_count < length
+    if is_one_chain and len(earlier) > 2 * margin + 2:
+        # Each turn adds a message, so the replies of those in the middle are all among the messages that are left out.
+        earlier = [*earlier[:margin], *earlier[-margin - 2 :]]
+    candidates = [turn for turn in earlier if turn.message_count < length and turn.opening == opening]
+    if not candidates:
+        return None
+    longest = max(candidates, key=attrgetter("token_count"))
+    place = longest.message_count
+    # Leaving out an even number keeps each message's turn in a template that has the roles alternate.
+    omitted = (place - 2 * margin) // 2 * 2
+    if omitted <= 0 or not longest.request.shared_prompt_ids or longest.tools != tools:
+        return None
+    if not all(map(is_, longest.messages, messages)) or longest.request.images or image_sources(messages[place:]):
+        return None
+    resumed = margin + omitted
+    short = messages[:margin] + messages[resumed:]
+
+    def shortened(turn: Turn) -> Turn:
+        count = turn.message_count if turn.message_count < margin else turn.message_count - omitted
+        return replace(turn, messages=short[:count], prompt_digest=None)
+
+    kept = [turn for turn in candidates if not margin <= turn.message_count < resumed]
+    return Abridged(short, [shortened(turn) for turn in kept if turn.request.shared_prompt_ids], shortened(longest))

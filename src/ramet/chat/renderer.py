@@ -7,28 +7,24 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
-from ramet.chat import long_texts
-from ramet.chat.abridging import abridged
+from ramet.chat import tokenization
+from ramet.chat.checks import Omissions, refuse_a_trained_opening, refuse_empty_messages, refuse_markers
 from ramet.chat.config import RendererConfig
-from ramet.chat.contents import refuse_a_trained_opening, refuse_empty_messages, refuse_markers
-from ramet.chat.dialect import Dialect, learn_dialect
-from ramet.chat.encoding import Encoder, Marked
-from ramet.chat.images import SAVED_SETTINGS, ImagePreparer, expand
+from ramet.chat.external_renderers import PackagedTemplate, with_saved_renderer
+from ramet.chat.images import IMAGE_PROCESSOR_KEY, ImagePreparer, expand
 from ramet.chat.messages import is_trained, text_of
-from ramet.chat.omissions import Omissions
-from ramet.chat.packaged import PackagedTemplate, with_saved_renderer
 from ramet.chat.passages import Horizon, last_context, passages
-from ramet.chat.prompt_options import PromptOptions
-from ramet.chat.prompts import Prompts, longest_first
-from ramet.chat.replies import SAVED_PARSER, ReplyParser
-from ramet.chat.template import JinjaTemplate, Template, decode
-from ramet.chat.template_files import read_template
+from ramet.chat.prompts import PromptOptions, Prompts, abridged, longest_first
+from ramet.chat.reply_parser import TOOL_PARSER_KEY, ReplyParser
+from ramet.chat.template import JinjaTemplate, Template, decode, read_template
+from ramet.chat.template_traits import TemplateTraits, probe_template
+from ramet.chat.tokenization import Encoder, TrainingSequence
 from ramet.errors import UserError
-from ramet.image_files import image_sources
+from ramet.files.images import image_sources
 from ramet.records import Completion, Image, Request, Turn
 from ramet.rollouts import Message, Reply
 
-__all__ = ["Marked", "Renderer", "TokenLimit", "build_renderer"]
+__all__ = ["Renderer", "TokenLimit", "TrainingSequence", "build_renderer"]
 
 _CACHED_OPTIONS = 8
 _FEW_MESSAGES = 64
@@ -40,7 +36,7 @@ class TokenLimit:
     """How many tokens of a training sequence can be used. Much more than that is neither rendered nor tokenised."""
 
     tokens: int
-    cuts: bool
+    truncates: bool
     """Whether a longer sequence will be cut. If not, it will be refused, so its tokens do not matter."""
 
 
@@ -67,13 +63,13 @@ class Renderer:
         """Raise now what rendering messages would raise for a model with no chat template."""
         self._template.require()
 
-    def reads(self, argument: str) -> bool:
+    def reads_argument(self, argument: str) -> bool:
         """Tell whether a template argument can make a difference."""
         self.require_template()
         return argument in self._template.argument_names
 
     @property
-    def images(self) -> ImagePreparer:
+    def image_preparer(self) -> ImagePreparer:
         if self._images is None:
             raise UserError(f"The messages have an image, and ramet shows none to {self.tokenizer.name_or_path}.")
         return self._images
@@ -93,7 +89,7 @@ class Renderer:
         if not (urls := image_sources(messages)):
             earlier = [turn for turn in earlier if not turn.request.images]
             return self.prompt_ids(messages, tools, limit, earlier, options), ()
-        preparer = self.images
+        preparer = self.image_preparer
         earlier = [t for t in earlier if [image.url for image in t.request.images] == urls[: len(t.request.images)]]
         if (ids := self.prompt_ids(messages, tools, limit, earlier, options)) is None:
             return None, ()
@@ -142,14 +138,14 @@ class Renderer:
         text = self.decode(token_ids[:-1] if token_ids and token_ids[-1] in request.stop_ids else token_ids)
         return text[: min((text.find(stop) for stop in request.stop if stop in text), default=None)]
 
-    def settled(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> Message:
+    def parse_partial(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> Message:
         """Of a reply that is still being written, the content and reasoning that nothing to come can change."""
-        return self._parser.settled(prompt_ids, text, tools)
+        return self._parser.parse_partial(prompt_ids, text, tools)
 
-    def latest_bodies(self, turn: Turn, role: str) -> list[int]:
+    def latest_content_positions(self, turn: Turn, role: str) -> list[int]:
         """Where, in the turn's prompt, the contents of that role's messages since the assistant's last one lie."""
         try:
-            return self._prompts(PromptOptions(turn.template_args)).latest_bodies(turn, role)
+            return self._prompts(PromptOptions(turn.template_args)).latest_content_positions(turn, role)
         except UserError:
             self._omissions.refuse("messages", f"The chat template rewrites a {role} message, so it cannot be trained.")
             return []
@@ -161,7 +157,7 @@ class Renderer:
         roles: frozenset[str],
         template_args: dict[str, Any],
         limit: TokenLimit | None = None,
-    ) -> list[Marked]:
+    ) -> list[TrainingSequence]:
         """Each message of those roles is trained once; an assistant's under the prompt that it has at inference.
 
         A message's own mark comes before its role. There is one sequence, and one more each time that the template
@@ -173,7 +169,7 @@ class Renderer:
             last = next((at for at in places if is_trained(messages[at], roles) and text_of(messages[at])), None)
             if last is not None:
                 sequences = self.training_sequences(messages[: last + 1], tools, roles, template_args, limit)
-                if not sequences[-1].whole or len(sequences[-1].token_ids) > limit.tokens:
+                if not sequences[-1].is_complete or len(sequences[-1].token_ids) > limit.tokens:
                     return sequences
         adapted = self._adapted(messages)
         args = self._readable(template_args)
@@ -201,7 +197,7 @@ class Renderer:
             if self._cannot_fit(context, limit):
                 return [_too_long()]
             horizon = self._horizon(context, limit.tokens)
-            if horizon and not limit.cuts:
+            if horizon and not limit.truncates:
                 return [_too_long()]
         texts = passages(render, self._dialect, adapted, roles, self._omissions, horizon)
         if any(self._cannot_fit(passage.text, limit) for passage in texts if passage.replies):
@@ -211,10 +207,10 @@ class Renderer:
             return sequences
         ends_in_a_reply = trained and trained[-1] > 0 and messages[trained[-1]].get("role") == "assistant"
         urls = image_sources(messages[: trained[-1] + 1] if ends_in_a_reply else messages)
-        complete = sequences[-1] if sequences[-1].whole and not horizon else None
+        complete = sequences[-1] if sequences[-1].is_complete and not horizon else None
         return [self._with_images(sequence, urls, sequence is complete) for sequence in sequences]
 
-    def text_sequence(self, text: str, limit: TokenLimit | None = None) -> Marked:
+    def text_sequence(self, text: str, limit: TokenLimit | None = None) -> TrainingSequence:
         """Plain text, all trained, with one BOS if the tokenizer adds any, and one end token."""
         if not text.strip() and not self._config.allow_empty_messages:
             raise UserError("The text is empty. Fill it in, or set renderer.allow_empty_messages = true.")
@@ -223,18 +219,18 @@ class Renderer:
             raise UserError(f"The tokenizer of {self.tokenizer.name_or_path} has no EOS. Set renderer.eos_token.")
         if self._cannot_fit(text, limit):
             return _too_long()
-        opening = long_texts.opening(self.tokenizer, text, limit.tokens + 1) if limit else None
+        opening = tokenization.tokenizable_prefix(self.tokenizer, text, limit.tokens + 1) if limit else None
         ids = self.tokenizer.encode(opening.text if opening else text, add_special_tokens=False, verbose=False)
         if ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
         if limit and opening:
             ids = ids[: limit.tokens + 1]
-            return Marked(ids, [True] * len(ids), whole=False, rest_is_trained=True)
+            return TrainingSequence(ids, [True] * len(ids), is_complete=False, rest_is_trained=True)
         # A text that is already templated ends in the template's end of turn, and often in a line break after that.
         last = next((token for token in reversed(ids) if token in self.stop_ids or self.decode([token]).strip()), None)
         if last not in self.stop_ids:
             ids.append(eos)
-        return Marked(ids, [True] * len(ids))
+        return TrainingSequence(ids, [True] * len(ids))
 
     def decode(self, token_ids: list[int]) -> str:
         return decode(self.tokenizer, token_ids)
@@ -277,7 +273,7 @@ class Renderer:
 
     def _cannot_fit(self, text: str, limit: TokenLimit | None) -> bool:
         """Tell from its length alone that a text will be refused."""
-        if limit is None or limit.cuts or len(text) <= long_texts.SHORT_TEXT:
+        if limit is None or limit.truncates or len(text) <= tokenization.SHORT_TEXT:
             return False
         return len(text) > limit.tokens * self._longest_token
 
@@ -287,13 +283,13 @@ class Renderer:
         Each reply costs a render of all that comes before it, so those past that place must be spared.
         """
         # The count is generous, since replies are tokenised apart from their prompts, which changes it a little.
-        opening = long_texts.opening(self.tokenizer, text, limit + limit // 8 + 64)
+        opening = tokenization.tokenizable_prefix(self.tokenizer, text, limit + limit // 8 + 64)
         return Horizon(text[: opening.end], limit) if opening else None
 
-    def _with_images(self, sequence: Marked, urls: list[str], complete: bool) -> Marked:
+    def _with_images(self, sequence: TrainingSequence, urls: list[str], complete: bool) -> TrainingSequence:
         """The sequence that runs to the conversation's end has all its images, and the others its first few."""
-        shown = urls if complete else urls[: sequence.token_ids.count(self.images.token_id)]
-        ids, images, origins = expand(sequence.token_ids, 0, shown, self.images)
+        shown = urls if complete else urls[: sequence.token_ids.count(self.image_preparer.token_id)]
+        ids, images, origins = expand(sequence.token_ids, 0, shown, self.image_preparer)
         return replace(sequence, token_ids=ids, trained=[sequence.trained[at] for at in origins], images=tuple(images))
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
@@ -316,8 +312,8 @@ class Renderer:
         return {name: value for name, value in given.items() if name not in unread}
 
     @cached_property
-    def _dialect(self) -> Dialect:
-        return learn_dialect(self._template, self.tokenizer, self.stop_ids)
+    def _dialect(self) -> TemplateTraits:
+        return probe_template(self._template, self.tokenizer, self.stop_ids)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -357,12 +353,12 @@ class Renderer:
 
 
 def _is_long(messages: list[Message]) -> bool:
-    return len(messages) > _FEW_MESSAGES or sum(len(text_of(message)) for message in messages) > long_texts.SHORT_TEXT
+    return len(messages) > _FEW_MESSAGES or sum(len(text_of(message)) for message in messages) > tokenization.SHORT_TEXT
 
 
-def _too_long() -> Marked:
+def _too_long() -> TrainingSequence:
     """Stand in for a sequence that is over a limit which does not cut."""
-    return Marked([], [], whole=False, rest_is_trained=True)
+    return TrainingSequence([], [], is_complete=False, rest_is_trained=True)
 
 
 def _name_of(tool: Any) -> str:
@@ -380,7 +376,9 @@ def build_renderer(
     if config.image_processor:
         if preparer is None:
             raise UserError(f"renderer.image_processor is set, and {tokenizer.name_or_path} is shown no images.")
-        tokenizer.init_kwargs[SAVED_SETTINGS] = tokenizer.init_kwargs.get(SAVED_SETTINGS, {}) | config.image_processor
+        tokenizer.init_kwargs[IMAGE_PROCESSOR_KEY] = (
+            tokenizer.init_kwargs.get(IMAGE_PROCESSOR_KEY, {}) | config.image_processor
+        )
     images = preparer and preparer(tokenizer)
     if config.eos_token is not None:
         if config.eos_token not in tokenizer.get_vocab():
@@ -390,7 +388,7 @@ def build_renderer(
             )
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
     if config.tool_parser is not None:
-        tokenizer.init_kwargs[SAVED_PARSER] = config.tool_parser
+        tokenizer.init_kwargs[TOOL_PARSER_KEY] = config.tool_parser
     if config.chat_template is not None:
         tokenizer.chat_template = read_template(config.chat_template)
     config = with_saved_renderer(config, tokenizer)

@@ -14,12 +14,11 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from ramet.dashboard.episode_index import Filter
 from ramet.dashboard.files import Folder, run_folders
-from ramet.dashboard.filtering import Filter
 from ramet.dashboard.run_view import RunView, headline
 from ramet.web.addresses import is_loopback
-from ramet.web.api_error import ApiError
-from ramet.web.serving import json_app
+from ramet.web.serving import ApiError, json_app
 
 RUNS_HELD = 16
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -1,6 +1,10 @@
-"""`episodes.jsonl` as a row of numbers per episode. The episodes themselves stay in the file."""
+"""The one filter of episodes, as every view sends it.
+
+`episodes.jsonl` as a row of numbers per episode. The episodes themselves stay in the file.
+"""
 
 import json
+import math
 import struct
 import time
 from collections import defaultdict
@@ -8,15 +12,54 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt
 
-from ramet.dashboard.files import Folder, parse
-from ramet.dashboard.filtering import Filter, holds_text
-from ramet.dashboard.line_index import SLICE_SECONDS, LineIndex
-from ramet.monitor.episode_records import Record, sampled_tokens
-from ramet.monitor.intervals import Interval
-from ramet.monitor.reward_range import RewardRange
+from ramet.dashboard.files import SLICE_SECONDS, Folder, LineIndex, parse
+from ramet.monitor.intervals import Interval, RewardRange
 from ramet.monitor.scores import Scoreboard
 from ramet.records import Ints
+from ramet.rundir.episode_records import EpisodeRecord, sampled_tokens
+
+_SEARCHED = "id", "task_id", "messages", "error", "cause", "info"
+
+
+class Filter(BaseModel):
+    kind: str = ""
+    source: str = ""
+    outcome: str = ""
+    step_min: float = -math.inf
+    step_max: float = math.inf
+    reward_min: float = -math.inf
+    reward_max: float = math.inf
+    text: str = ""
+    sort: str = Field("-step", pattern="^-?(step|reward|advantage|tokens|seconds)$")
+    upto: NonNegativeInt | None = None
+    """Only the first so many episodes of the file, so that pages do not shift while it grows."""
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        ranges = {"step": (self.step_min, self.step_max), "reward": (self.reward_min, self.reward_max)}
+        return {name: ends for name, ends in ranges.items() if ends != (-math.inf, math.inf)}
+
+    def admits_running(self, record: EpisodeRecord) -> bool:
+        """Such an episode has no step and no reward yet."""
+        words = all(getattr(self, name) in ("", record[name]) for name in ("kind", "source", "outcome"))
+        return words and not self.ranges and holds_text(record, self.text.lower())
+
+
+def holds_text(record: EpisodeRecord, lower_case: str) -> bool:
+    return any(lower_case in text.lower() for text in _texts([record.get(field) for field in _SEARCHED]))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _texts([item for key, item in value.items() if key not in ("role", "type", "image_url")])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)
+
 
 _WHOLE, _REAL = ("offset", "length", "id", "group_id", "step"), ("reward", "advantage", "tokens", "seconds")
 _WORDS = "kind", "source", "outcome"
@@ -40,7 +83,7 @@ class EpisodeIndex(LineIndex):
         self._words: dict[str, set[str]] = {name: set() for name in _WORDS}
         self.boards: defaultdict[str, Scoreboard] = defaultdict(Scoreboard)
 
-    def _add(self, record: Record, offset: int, length: int) -> None:
+    def _add(self, record: EpisodeRecord, offset: int, length: int) -> None:
         whole = offset, length, hash(record["id"]), hash(record["group_id"]), int(record["step"])
         reals = record["reward"], record["advantage"], sampled_tokens(record), record["seconds"]
         words = [str(record[name]) for name in _WORDS]
@@ -65,7 +108,7 @@ class EpisodeIndex(LineIndex):
     def numbers(self, field: str, text: str) -> list[int]:
         return np.flatnonzero(self.table[field] == hash(text)).tolist()
 
-    def read(self, numbers: Iterable[int]) -> list[Record]:
+    def read(self, numbers: Iterable[int]) -> list[EpisodeRecord]:
         """Without those that a rewind has just taken away."""
         return [record for line in self._lines(numbers) if (record := parse(line)) and "turns" in record]
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ramet.dashboard.metric_index import MetricIndex
-from ramet.monitor.scores import Summary
+from ramet.monitor.scores import EvalSummary
 
 RECENT_STEPS = 10
 EARLIER_STEPS = 100
@@ -66,7 +66,7 @@ def training_findings(metrics: MetricIndex) -> list[Finding]:
     return [finding for check in checks for finding in check(trend)] + list(_caught_in_the_last_eval(metrics))
 
 
-def eval_findings(summaries: Mapping[str, Summary]) -> Iterator[Finding]:
+def eval_findings(summaries: Mapping[str, EvalSummary]) -> Iterator[Finding]:
     kinds = (
         ("errors", "Episodes failed", "So the score is known only within bounds. --resume runs them again.", "error"),
         ("timeouts", "Episodes timed out", "They count as the lowest reward.", "timeout"),

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ramet.dashboard.files import Folder
-from ramet.dashboard.line_index import LineIndex
-from ramet.monitor.format_1_metrics import over_every_episode
+from ramet.dashboard.files import Folder, LineIndex
+from ramet.monitor.scores import upgrade_format_1_metrics
 
 MAX_POINTS = 500
 
@@ -31,7 +30,7 @@ class MetricIndex(LineIndex):
     def _add(self, record: dict[str, Any], offset: int, length: int) -> None:
         step, age = record.pop("step"), record.pop("time") - self._created
         place = age if step is None else float(step)
-        for key, value in over_every_episode(record).items():
+        for key, value in upgrade_format_1_metrics(record).items():
             if isinstance(value, int | float) and math.isfinite(value):
                 column = self.columns.get(key) or self.columns.setdefault(key, Column(step is None))
                 column.places.append(place)

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ramet.dashboard.episode_index import EpisodeIndex, spread
+from ramet.checkpoint.folder import FORMAT
+from ramet.dashboard.episode_index import EpisodeIndex, Filter, spread
 from ramet.dashboard.files import Folder, parse
-from ramet.dashboard.filtering import Filter
 from ramet.dashboard.findings import Finding, eval_findings, training_findings
 from ramet.dashboard.metric_index import MetricIndex
-from ramet.monitor.episode_records import Record, is_cut_off, sampled_tokens
-from ramet.monitor.format_1_metrics import over_every_episode
-from ramet.monitor.present import LIVE
-from ramet.monitor.run_directory import FORMAT
-from ramet.monitor.texts import text_of
+from ramet.monitor.formatting import display_text
+from ramet.monitor.scores import upgrade_format_1_metrics
+from ramet.monitor.status import LIVE_FILE
 from ramet.redaction import redact, redact_record, remember_secrets, without_secrets
+from ramet.rundir.episode_records import EpisodeRecord, is_cut_off, sampled_tokens
 
 Json = dict[str, Any]
 
@@ -36,7 +35,7 @@ def headline(folder: Folder) -> Json | None:
     run = folder.read("run.json")
     if run.get("format") not in range(1, FORMAT + 1) or not isinstance(run.get("created"), int | float):
         return None
-    status, updated = run.get("status"), max(map(folder.modified, ("run.json", "metrics.jsonl", LIVE)))
+    status, updated = run.get("status"), max(map(folder.modified, ("run.json", "metrics.jsonl", LIVE_FILE)))
     if status == "running" and run.get("slurm_job") and run.get("queued"):
         status = "queued"
     elif status == "running" and time.time() - updated > LOST_SECONDS:
@@ -66,7 +65,7 @@ def _latest(folder: Folder, _modified: float) -> Json:
     for key in (b'"time/eval"', b'"time/val"', b'"time/step"'):
         if (place := tail.rfind(key)) >= 0:
             lines.append(parse(tail[tail.rfind(b"\n", 0, place) + 1 :].partition(b"\n")[0]) or {})
-    return {key: value for line in lines for key, value in over_every_episode(line).items()}
+    return {key: value for line in lines for key, value in upgrade_format_1_metrics(line).items()}
 
 
 class RunView:
@@ -158,9 +157,9 @@ class RunView:
         }
 
     def _live(self) -> Json:
-        return self._folder.read(LIVE) if time.time() - self._folder.modified(LIVE) <= LOST_SECONDS else {}
+        return self._folder.read(LIVE_FILE) if time.time() - self._folder.modified(LIVE_FILE) <= LOST_SECONDS else {}
 
-    def _running(self, wanted: Filter) -> list[Record]:
+    def _running(self, wanted: Filter) -> list[EpisodeRecord]:
         return [redact_record(record) for record in self._live().get("episodes", ()) if wanted.admits_running(record)]
 
 
@@ -174,7 +173,7 @@ def _state_findings(run: Json, live: Json) -> Iterator[Finding]:
         yield Finding("warning", f"Nothing has moved for {live['still_seconds']:.0f} s", "\n".join(live["waits"]))
 
 
-def _row(record: Record) -> Json:
+def _row(record: EpisodeRecord) -> Json:
     messages, turns = record["messages"], record["turns"]
     first_prompt = turns[0]["prompt"] if turns else record.get("unanswered", ())
     asked = [messages[index] for index in first_prompt if messages[index].get("role") == "user"]
@@ -183,6 +182,6 @@ def _row(record: Record) -> Json:
     return {field: record.get(field) for field in fields} | {
         "tokens": sampled_tokens(record),
         "cut_off": is_cut_off(record),
-        "prompt": text_of(asked[-1].get("content"))[:PREVIEW] if asked else "",
-        "reply": text_of(replies[-1].get("content"))[:PREVIEW] if replies else "",
+        "prompt": display_text(asked[-1].get("content"))[:PREVIEW] if asked else "",
+        "reply": display_text(replies[-1].get("content"))[:PREVIEW] if replies else "",
     }

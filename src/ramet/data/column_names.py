@@ -10,8 +10,8 @@ SYSTEM_COLUMNS = (
     *("system", "system_prompt", "system_message", "system_instruction", "system_instructions"),
     *("system_msg", "sys_prompt", "sys_message", "sys_msg"),
 )
-ONE_CHOICE = "option"
-"""What `meanings` calls each column of a table that has a column for every choice."""
+CHOICE_COLUMN = "option"
+"""What `canonical_names` calls each column of a table that has a column for every choice."""
 TAG_OR_CONTEXT_COLUMNS = (
     *("article", "body", "document", "documents", "paragraph", "story"),
     *("background", "evidence", "knowledge", "premise", "scenario", "schema", "table"),
@@ -21,7 +21,7 @@ CONTEXT_COLUMNS = (
     *("input", "inputs", "input_text", "user_input", "instructions"),
     *("context", "contexts", "retrieved_context", "retrieved_contexts", "sql_context"),
     *("passage", "passages", "paragraphs", "choices", "options", "starter_code"),
-    *("endings", ONE_CHOICE),
+    *("endings", CHOICE_COLUMN),
     *TAG_OR_CONTEXT_COLUMNS,
 )
 HISTORY_COLUMNS = ("history", "chat_history", "conversation_history", "dialogue_history", "dialog_history")
@@ -59,18 +59,18 @@ _QUALIFIED_CONTEXT = re.compile(
 
 
 @lru_cache(maxsize=4096)
-def normalized(name: str) -> str:
+def snake_case(name: str) -> str:
     """Spell a column or a key in snake case, so that `System Prompt` and `systemPrompt` are `system_prompt`."""
     return _WORD_BREAK.sub("_", name.strip()).casefold()
 
 
-def meanings(columns: Collection[str]) -> dict[str, str]:
+def canonical_names(columns: Collection[str]) -> dict[str, str]:
     """Return, for each of a table's columns, the name under which the lists above know it, or else its own."""
-    names = {column: normalized(column) for column in columns}
+    names = {column: snake_case(column) for column in columns}
     has_lettered_choices = {"A", "B", "C"} <= names.keys()
     for column, name in names.items():
         if _CHOICE.fullmatch(name) or (has_lettered_choices and re.fullmatch("[A-J]", column)):
-            names[column] = ONE_CHOICE
+            names[column] = CHOICE_COLUMN
         elif name not in PROMPT_COLUMNS and _QUALIFIED_CONTEXT.fullmatch(name):
             names[column] = "document"
         elif name == "knowledge" and "task_category" in names:
@@ -100,7 +100,7 @@ def is_repeated_in(value: Any, text: str) -> bool:
     return bool(strings) and all(string.strip() in text for string in strings)
 
 
-def is_only_quoted(value: Any, prompt: Any) -> bool:
+def adds_nothing_to_prompt(value: Any, prompt: Any) -> bool:
     """Tell whether a cell adds nothing to a prompt, which may be a text or messages."""
     return is_blank(value) or is_repeated_in(value, "\n".join(strings_in(prompt)))
 

@@ -1,14 +1,18 @@
-"""Puts the fields of a row together as one conversation."""
+"""Puts the fields of a row together as one conversation.
+
+A row's images: those that its messages name, and those of its `images` column.
+"""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from ramet.data.column_names import strings_in
-from ramet.data.images import LLAVA_MARK, place_images
 from ramet.data.messages import as_text, canonical_messages, holds_messages, with_system_prompt
-from ramet.data.table import Rows
+from ramet.data.rows import Rows
 from ramet.data.tools import are_listed_in, canonical_tools
-from ramet.data.values import BadRow, brief, parsed
+from ramet.data.values import BadRow, parse_cell, short_json
+from ramet.files.images import image_part, image_sources, is_data_url, is_image_part, is_web_url, plain_source
 from ramet.rollouts import Message
 
 _SHORTEST_COPY = 20
@@ -72,15 +76,15 @@ class ConversationBuilder:
         if self._holds_messages(value):
             messages = self._canonical(fields, name)
             # A model may be asked, in plain words, to write a chat in JSON. That answer opens with another role.
-            is_string = isinstance(value, str) and not self._rows.untyped
+            is_string = isinstance(value, str) and not self._rows.all_strings
             if not is_string or messages[0]["role"] == "assistant" or self._holds_messages(fields.get("prompt")):
                 return messages
         return [{"role": "assistant", "content": as_text(value, self.label(name))}]
 
     def _holds_messages(self, value: Any) -> bool:
-        if isinstance(value, str) and not (self._detect or self._rows.untyped):
+        if isinstance(value, str) and not (self._detect or self._rows.all_strings):
             return False
-        return holds_messages(value, self._rows.untyped)
+        return holds_messages(value, self._rows.all_strings)
 
     def _canonical(self, fields: dict[str, Any], name: str) -> list[Message]:
         return canonical_messages(fields[name], self._columns[name][0], self._ignored if self._detect else None)
@@ -98,7 +102,7 @@ class ConversationBuilder:
         if len(questions) != 1 or not isinstance(questions[0]["content"], str):
             raise BadRow(
                 f"{self.label('input')} can only be added to a single text of the user. Write it into the messages, "
-                f"or set ignore = {brief(self._columns['input'])} under [data.columns]."
+                f"or set ignore = {short_json(self._columns['input'])} under [data.columns]."
             )
         joined = f"{questions[0]['content']}\n\n{text}" if asked else text
         return [message | {"content": joined} if message is questions[0] else message for message in messages]
@@ -108,11 +112,11 @@ class ConversationBuilder:
         if not fields.get("history"):
             return []
         label = self.label("history")
-        pairs = parsed(fields["history"], label)
+        pairs = parse_cell(fields["history"], label)
         if isinstance(pairs, list) and pairs and isinstance(pairs[0], dict):
             return self._canonical(fields, "history")
         if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise BadRow(f"{label} must be a list of [question, answer] pairs, but is {brief(pairs)}.")
+            raise BadRow(f"{label} must be a list of [question, answer] pairs, but is {short_json(pairs)}.")
         return [
             {"role": role, "content": as_text(text, label)}
             for pair in pairs
@@ -123,7 +127,7 @@ class ConversationBuilder:
         try:
             tools = canonical_tools(value)
         except BadRow as error:
-            ignoring = f"set ignore = {brief(self._columns['tools'])} under [data.columns]"
+            ignoring = f"set ignore = {short_json(self._columns['tools'])} under [data.columns]"
             raise BadRow(f"{error} If {self.label('tools')} holds no tools, {ignoring}.") from None
         if self._detect and tools and messages[0]["role"] == "system" and are_listed_in(tools, _text_of(messages[0])):
             return None  # The template would list them a second time.
@@ -138,3 +142,65 @@ class ConversationBuilder:
 
 def _text_of(message: Message) -> str:
     return "".join(strings_in(message["content"]))
+
+
+IMAGE_COLUMNS = "images", "image"
+LLAVA_MARK = "<image>"
+
+
+def place_images(messages: list[Message], column: Any, folder: Path | None) -> list[Message]:
+    """The column's go where a part or `<image>` marks a place, or else before the first user's text."""
+    if isinstance(column, str) and column.lstrip().startswith("["):
+        column = parse_cell(column, "the images")
+    given = column if isinstance(column, list) else [] if column is None else [column]
+    if given and None not in image_sources(messages):
+        messages = _marked(messages, len(given))
+    if (places := image_sources(messages).count(None)) != len(given):
+        raise BadRow(f"the messages have {places} place(s) for an image, and the row has {len(given)} image(s).")
+    waiting = map(plain_source, given)
+
+    def filled(part: dict[str, Any]) -> dict[str, Any]:
+        source = part["image_url"]["url"]
+        if source is not None:
+            return image_part(_located(source, folder))
+        try:
+            return image_part(_located(next(waiting), folder))
+        except BadRow as error:
+            raise BadRow(f"{error} If the column holds no images, set columns.images = false.") from None
+
+    return [
+        message | {"content": [filled(part) if is_image_part(part) else part for part in message["content"]]}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]
+
+
+def _marked(messages: list[Message], count: int) -> list[Message]:
+    texts = [one for one in messages if one["role"] != "assistant" and isinstance(one["content"], str)]
+    spelled = [one for one in texts if LLAVA_MARK in one["content"]]
+    first = next((one for one in texts if one["role"] == "user"), None)
+
+    def with_places(message: Message, text: str) -> Message:
+        parts = [
+            part for piece in text.split(LLAVA_MARK) for part in (image_part(None), {"type": "text", "text": piece})
+        ]
+        return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
+
+    if spelled:
+        return [with_places(one, one["content"]) if one in spelled else one for one in messages]
+    return [with_places(one, LLAVA_MARK * count + one["content"]) if one is first else one for one in messages]
+
+
+def _located(source: Any, folder: Path | None) -> Any:
+    if isinstance(source, bytes) or is_data_url(source) or is_web_url(source) or hasattr(source, "getbands"):
+        return source
+    if not isinstance(source, str) or len(source) > 1024:
+        raise BadRow(f"an image must be a path, a URL, a data URL or bytes, but is {short_json(source)}.")
+    if folder is None:
+        raise BadRow(
+            f"a dataset on the hub may not name a file of this machine, and its image is {short_json(source)}."
+        )
+    if not (file := folder / Path(source).expanduser()).is_file():
+        raise BadRow(f"the image {file} does not exist. A path is relative to the data's folder.")
+    return file

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ramet.data.rows import is_for_datasets
+from ramet.data.load import is_for_datasets
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".parquet"}
 _METADATA = {"dataset_info.json", "dataset_infos.json"}
@@ -16,7 +16,7 @@ _SPLITS = {
 }
 
 
-def reading_settings(name: str, parts: Iterable[tuple[str | None, str | None]]) -> dict[str, Any]:
+def format_1_reader_settings(name: str, parts: Iterable[tuple[str | None, str | None]]) -> dict[str, Any]:
     """Return the keys to put beside `name`, for data of which the run read these (subset, split) pairs."""
     settings: dict[str, Any] = {"reader": {"quotes": True, "keep_crlf": True, "trust_arrow": True}}
     root = Path(name).expanduser()

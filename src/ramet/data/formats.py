@@ -3,7 +3,7 @@
 import mimetypes
 from pathlib import Path
 
-from ramet.text_files import DECOMPRESSORS
+from ramet.files.text import DECOMPRESSORS
 
 FORMATS = {
     ".jsonl": "JSON",

@@ -1,137 +1,100 @@
-"""Opens a file, a folder or a hub dataset as a table of plain dicts."""
+"""The interface of every source of rows, and the one behind all files."""
 
-import re
-from collections.abc import Collection, Iterator
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ramet.data.csv_files import csv_rows
-from ramet.data.folders import listed_files, split_files, subset_folder
-from ramet.data.formats import FORMATS, format_of, uncompressed
-from ramet.data.json_files import json_rows
-from ramet.data.reader_config import Files, ReaderConfig
-from ramet.data.splits import named_for, split_name
-from ramet.data.table import Rows, SpooledRows
-from ramet.data.txt_files import format_inside, txt_rows
 from ramet.data.values import Row
 from ramet.errors import UserError
-from ramet.text_files import DECOMPRESSORS, read_text
-
-__all__ = ["Rows", "is_for_datasets", "open_rows"]
 
 
-def open_rows(
-    name: str | Path,
-    *,
-    revision: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-    held_out: bool = False,
-    files: Files | None = None,
-    reader: ReaderConfig | None = None,
-    expected: Collection[str] = (),
-) -> Rows:
-    """Open the rows of one subset and split.
+class Rows(ABC):
+    """A table of plain dicts, any of which is read in constant time."""
 
-    With no `split`, it is `train`. With `held_out` too, it is `validation` or else `test`, if the source has one.
-    `files` are the files of a folder to read, whatever their names say.
-    `expected` are columns that the caller will look for. They tell a table's header from a title above it.
+    name: str
+    folder: Path | None
+    """What a path in a row is relative to. None for a dataset on the hub."""
+    columns: list[str]
+    """The keys that any row has."""
+    all_strings: bool = False
+    """Every value is a string, as in CSV: a missing one is empty, and a list is spelled in JSON."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Row: ...
+
+    @abstractmethod
+    def location(self, index: int) -> str:
+        """`file:line`. What has no lines counts its rows from 1."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of the rows' content and order, and not of how they are stored."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+
+def fingerprinted(row: Row) -> bytes:
+    return ascii(row).encode()
+
+
+class SpooledRows(Rows):
+    """Files read once, into a temporary file with an index: memory holds 16 bytes a row.
+
+    So a shuffle costs the same in every format, and editing a file cannot disturb a run that has opened it.
     """
-    reader = reader or ReaderConfig()
-    path = Path(name).expanduser()
-    if files is not None and not path.is_dir():
-        raise UserError(f"{name} is not a folder on this machine, and `files` lists the files of one. Leave it out.")
-    if not path.exists():
-        names_a_file = path.suffix.lower() in (*FORMATS, *DECOMPRESSORS, ".xls")
-        if names_a_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)):
-            raise UserError(f"{name}: no such file or folder. A dataset on the hub is named `owner/dataset`.")
-        from ramet.data.hub import load_rows
 
-        rows = load_rows(str(name), revision, subset, split, held_out, reader)
-    elif revision is not None:
-        raise UserError(f"{name} is on this machine, and `revision` is for datasets on the hub. Leave it out.")
-    elif not path.is_dir():
-        is_its_split = split is None or split == "train" or named_for(split, [split_name(Path(path.name))])
-        if subset is not None or not is_its_split:
-            raise UserError(f"{name} is one file, so it has no subsets or splits. Leave them out, or name its folder.")
-        rows = _open_files(path, [path], reader, expected)
-    elif files is not None:
-        chosen = listed_files(path, files, subset, split, held_out)
-        rows = _open_files(subset_folder(path, subset), chosen, reader, expected)
-    elif is_for_datasets(path, subset):
-        from ramet.data.hub import load_rows, saved_rows
-
-        if _declares_configs(path):
-            rows = load_rows(str(path.resolve()), None, subset, split, held_out, reader)
-        else:
-            rows = saved_rows(subset_folder(path, subset), split, held_out, reader)
-    else:
-        rows = _open_files(subset_folder(path, subset), split_files(path, subset, split, held_out), reader, expected)
-    if not len(rows):
-        raise UserError(f"{rows.name}: there are no rows in it.")
-    return rows
-
-
-def is_for_datasets(root: Path, subset: str | None) -> bool:
-    """Tell whether a folder is laid out for the `datasets` library: by its card, or by `save_to_disk`."""
-    folder = root / (subset or "")
-    is_one_saved_split = (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
-    return is_one_saved_split or (folder / "dataset_dict.json").is_file() or _declares_configs(root)
-
-
-def _declares_configs(folder: Path) -> bool:
-    """A copy of a hub dataset says in its card's front matter which files make up each subset and split."""
-    card = folder / "README.md"
-    front_matter = re.match(r"---\n(.*?)\n---", read_text(card), re.DOTALL) if card.is_file() else None
-    return front_matter is not None and "\nconfigs:" in "\n" + front_matter[1]
-
-
-def _open_files(name: Path, files: list[Path], reader: ReaderConfig, expected: Collection[str]) -> Rows:
-    formats = {_format(path, reader, expected): path for path in files}
-    if len(formats) > 1:
-        raise UserError(
-            f"{name}: files of different formats may be copies of one another: "
-            f"{' and '.join(path.name for path in formats.values())}. Name one file, or set `files` to those of one "
-            f'format, as in `files = ["*{files[0].suffix}"]`.'
-        )
-    for path in files:
-        if uncompressed(path) != path and uncompressed(path) in files:
+    def __init__(
+        self, name: str, files: list[Path], read: Callable[[Path], Iterator[tuple[int, Row]]], *, all_strings: bool
+    ) -> None:
+        self.name, self.all_strings, self._files = name, all_strings, files
+        self.folder = Path(name) if Path(name).is_dir() else Path(name).parent
+        self._file_starts: list[int] = []
+        self._lines, self._offsets = array("Q"), array("Q", [0])
+        columns: dict[str, None] = {}
+        digest = hashlib.sha256()
+        try:
+            # The file has no name: nothing else can write what is unpickled, and it goes when the process does.
+            with tempfile.TemporaryFile() as spool:
+                for path in files:
+                    self._file_starts.append(len(self))
+                    for line, row in read(path):
+                        self._lines.append(line)
+                        self._offsets.append(self._offsets[-1] + spool.write(pickle.dumps(row)))
+                        columns |= dict.fromkeys(row)
+                        digest.update(fingerprinted(row))
+                self._descriptor = os.dup(spool.fileno())
+        except OSError as error:
             raise UserError(
-                f"{name}: {path.name} may be a copy of {uncompressed(path).name}. Keep one, or list one in `files`."
-            )
+                f"{name}: could not copy its rows to {tempfile.gettempdir()} ({error.strerror}). "
+                "Set TMPDIR to a folder with room for them."
+            ) from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self.columns, self._fingerprint = list(columns), digest.hexdigest()
 
-    [file_format] = formats
+    def __len__(self) -> int:
+        return len(self._lines)
 
-    def read(path: Path) -> Iterator[tuple[int, Row]]:
-        match file_format:
-            case "JSON":
-                return json_rows(path, reader.table, expected)
-            case "CSV":
-                return csv_rows(path, reader, expected)
-            case "text":
-                return txt_rows(path, reader.sample_by)
-            case "Excel":
-                from ramet.data.excel_files import excel_rows
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        start, end = self._offsets[index], self._offsets[index + 1]
+        return pickle.loads(os.pread(self._descriptor, end - start, start))
 
-                return excel_rows(path, reader, expected)
-            case _:
-                from ramet.data.arrow import arrow_rows
+    def location(self, index: int) -> str:
+        index = range(len(self))[index]
+        return f"{self._files[bisect_right(self._file_starts, index) - 1]}:{self._lines[index]}"
 
-                return arrow_rows(path, file_format, reader)
-
-    if reader.table is not None and file_format not in ("JSON", "Excel"):
-        raise UserError(f"{name}: `reader.table` is for workbooks and JSON, and this is {file_format}. Leave it out.")
-    if reader.sample_by is not None and file_format != "text":
-        raise UserError(f"{name}: `reader.sample_by` is for `.txt` files, and this is {file_format}. Leave it out.")
-    return SpooledRows(str(name), files, read, untyped=file_format == "CSV")
-
-
-def _format(path: Path, reader: ReaderConfig, expected: Collection[str]) -> str:
-    found = format_of(path)
-    if found == "text" and reader.sample_by is None:
-        return format_inside(path, expected)
-    if found is None:
-        raise UserError(
-            f"{path}: this kind of file is not read. Unpack it, or save it as one of: {', '.join(FORMATS)}. "
-            "If it is in a folder and holds no rows, list the others in `files`."
-        )
-    return found
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint

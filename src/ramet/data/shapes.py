@@ -9,27 +9,25 @@ from ramet.data.column_names import (
     OTHER_IMAGE_COLUMNS,
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
-    is_only_quoted,
-    normalized,
+    adds_nothing_to_prompt,
+    snake_case,
 )
 from ramet.data.config import ColumnsConfig
-from ramet.data.conversations import ConversationBuilder
-from ramet.data.images import IMAGE_COLUMNS
-from ramet.data.marks import as_flag
-from ramet.data.messages import as_text
+from ramet.data.conversations import IMAGE_COLUMNS, ConversationBuilder
+from ramet.data.messages import as_flag, as_text
+from ramet.data.rows import Rows
 from ramet.data.splits import refuse_mixed_splits
-from ramet.data.table import Rows
 from ramet.data.unused_columns import Reading, UnusedColumns
-from ramet.data.values import BadRow, Row, blaming, brief, folded, parsed
+from ramet.data.values import BadRow, Row, errors_at, fold_case, parse_cell, short_json
 from ramet.errors import UserError
 from ramet.rollouts import Message
 
 
 @dataclass(frozen=True)
-class Example:
+class SFTExample:
     """One of `messages`, `text` and `token_ids` is set."""
 
-    origin: str
+    location: str
     """`file:line`."""
     messages: list[Message] | None = None
     text: str | None = None
@@ -78,7 +76,7 @@ class ExampleReader:
     def __init__(self, rows: Rows, config: ColumnsConfig) -> None:
         self.rows = rows
         self._detect = config.detect
-        self._ignored = {normalized(name) for name in config.ignore}
+        self._ignored = {snake_case(name) for name in config.ignore}
         self._named = _named_columns(config)
         self._shapes = _allowed_shapes(self._named)
         self._columns = {name: self._find_named(column, name) for name, column in self._named.items()}
@@ -89,11 +87,11 @@ class ExampleReader:
             name: self._find_named(column, f"renderer.{name}") for name, column in config.renderer.items()
         }
         mapped = {column for found in (*self._columns.values(), *self._arguments.values()) for column in found}
-        free = [column for column in rows.columns if column not in mapped and normalized(column) not in self._ignored]
-        spelling = normalized if config.detect else folded
+        free = [column for column in rows.columns if column not in mapped and snake_case(column) not in self._ignored]
+        spelling = snake_case if config.detect else fold_case
         for name, usual in (_USUAL_COLUMNS | (_DETECTED_COLUMNS if config.detect else {})).items():
             self._columns.setdefault(name, [column for column in free if spelling(column) in usual])
-        self._arguments.setdefault("reasoning_effort", [one for one in free if folded(one) == "reasoning_effort"])
+        self._arguments.setdefault("reasoning_effort", [one for one in free if fold_case(one) == "reasoning_effort"])
         if config.detect:
             refuse_mixed_splits(rows, config.ignore)
             self._pass_over_a_copied_input()
@@ -103,12 +101,12 @@ class ExampleReader:
         against = {name for shape in _SHAPES if shape not in self._shapes for name in shape} - {"instruction", "text"}
         self._passed = {column for name in against for column in self._columns[name]}
 
-    def example(self, index: int, row: Row) -> Example:
-        origin = self.rows.where(index)
-        with blaming(origin):
+    def example(self, index: int, row: Row) -> SFTExample:
+        location = self.rows.location(index)
+        with errors_at(location):
             fields = self._pick(row, self._columns)
             if "train" in self._named and not self._is_trained(fields):
-                return Example(origin, text="", trained=False)
+                return SFTExample(location, text="", trained=False)
             if self._detect:
                 self._unused.refuse_preferences(row)
             shape = self._shape(fields, row)
@@ -118,11 +116,11 @@ class ExampleReader:
                     raise BadRow(
                         "plain text cannot have an image. Make it a completion, or set columns.images = false."
                     )
-                example = Example(origin, text=as_text(used["text"], self._label("text")))
+                example = SFTExample(location, text=as_text(used["text"], self._label("text")))
             else:
                 messages = self._builder.messages(shape, used)
                 tools = self._builder.tools(used.get("tools"), messages)
-                example = Example(origin, messages, tools=tools, template_args=self._template_args(used, row))
+                example = SFTExample(location, messages, tools=tools, template_args=self._template_args(used, row))
             if self._detect:
                 self._refuse_unused(row, used, example)
             return example
@@ -134,13 +132,15 @@ class ExampleReader:
         is_alpaca = self._columns["output"] and ("instruction", "output") in self._shapes
         if "input" in self._named or is_alpaca or not (inputs and prompts) or len(self.rows) == 1:
             return
-        if all(is_only_quoted(row.get(inputs[0]), row.get(prompts[0])) for row in self.rows):
+        if all(adds_nothing_to_prompt(row.get(inputs[0]), row.get(prompts[0])) for row in self.rows):
             self._columns["input"] = []
 
     def _is_trained(self, fields: dict[str, Any]) -> bool:
         flag = as_flag(fields.get("train"))
         if flag is None:
-            raise BadRow(f"{self._label('train')} must be true, false, 1 or 0, but is {brief(fields.get('train'))}.")
+            raise BadRow(
+                f"{self._label('train')} must be true, false, 1 or 0, but is {short_json(fields.get('train'))}."
+            )
         return flag
 
     def _used_fields(self, shape: tuple[str, ...], fields: dict[str, Any]) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class ExampleReader:
             raise BadRow(f"plain text has no place for {self._label(homeless[0])}. Map the text as a completion.")
         return {name: value for name, value in fields.items() if name in names}
 
-    def _refuse_unused(self, row: Row, used: dict[str, Any], example: Example) -> None:
+    def _refuse_unused(self, row: Row, used: dict[str, Any], example: SFTExample) -> None:
         columns = {name: next(one for one in self._columns[name] if row.get(one) == used[name]) for name in used}
         copies = {column for name in used for column in self._columns[name]}
         reading = Reading(columns, example.messages, example.text or "")
@@ -166,7 +166,7 @@ class ExampleReader:
     def _find_named(self, column: str, key: str) -> list[str]:
         if column in self.rows.columns:
             return [column]
-        if found := [other for other in self.rows.columns if folded(other) == folded(column)]:
+        if found := [other for other in self.rows.columns if fold_case(other) == fold_case(column)]:
             return found
         raise UserError(
             f"{self.rows.name}: `columns.{key}` is {column!r}, but there is no such column. "
@@ -183,7 +183,7 @@ class ExampleReader:
             present = [column for column in candidates if not self._is_missing(row.get(column))]
             if any(row[column] != row[present[0]] for column in present[1:]):
                 is_key = name in ColumnsConfig.model_fields
-                choice = f"{name} = {brief(present[0])}" if is_key else f"ignore = {brief(present[1:])}"
+                choice = f"{name} = {short_json(present[0])}" if is_key else f"ignore = {short_json(present[1:])}"
                 raise BadRow(
                     f"the columns {_listed(present)} could each be the {name}. "
                     f"Choose one under [data.columns], as in {choice}."
@@ -194,7 +194,9 @@ class ExampleReader:
 
     def _is_missing(self, value: Any) -> bool:
         """pandas writes NaN for a missing value."""
-        return value is None or (self.rows.untyped and value == "") or (isinstance(value, float) and math.isnan(value))
+        return (
+            value is None or (self.rows.all_strings and value == "") or (isinstance(value, float) and math.isnan(value))
+        )
 
     def _shape(self, fields: dict[str, Any], row: Row) -> tuple[str, ...]:
         begun = [shape for shape in self._shapes if fields.keys() & shape]
@@ -218,16 +220,16 @@ class ExampleReader:
         )
 
     def _template_args(self, fields: dict[str, Any], row: Row) -> dict[str, Any]:
-        together = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+        together = parse_cell(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
         if not isinstance(together, dict):
-            raise BadRow(f"chat_template_kwargs must be an object, but is {brief(together)}.")
+            raise BadRow(f"chat_template_kwargs must be an object, but is {short_json(together)}.")
         arguments = self._pick(row, self._arguments)
-        if self.rows.untyped:  # to a template, the string "false" is true
+        if self.rows.all_strings:  # to a template, the string "false" is true
             arguments = {
-                name: {"true": True, "false": False}.get(folded(cell), cell) for name, cell in arguments.items()
+                name: {"true": True, "false": False}.get(fold_case(cell), cell) for name, cell in arguments.items()
             }
         return together | arguments
 
 
 def _listed(columns: list[str]) -> str:
-    return (", ".join(map(brief, columns[:20])) + (", ..." if len(columns) > 20 else "")) or "none"
+    return (", ".join(map(short_json, columns[:20])) + (", ..." if len(columns) > 20 else "")) or "none"

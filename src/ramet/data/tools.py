@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ramet.data.values import BadRow, brief, parsed
+from ramet.data.values import BadRow, parse_cell, short_json
 
 
 def canonical_tools(value: Any) -> list[dict[str, Any]]:
@@ -13,7 +13,7 @@ def canonical_tools(value: Any) -> list[dict[str, Any]]:
         outer, function = _unwrap(tool, "tool")
         _rename(function, ("input_schema",), "parameters")
         if "parameters" in function:
-            function["parameters"] = parsed(function["parameters"], f"the parameters of {function['name']}")
+            function["parameters"] = parse_cell(function["parameters"], f"the parameters of {function['name']}")
         # Templates print a tool as JSON, so the order of its keys decides the tokens.
         first = {key: function.pop(key, None) for key in ("name", "description", "parameters")}
         function = {key: item for key, item in first.items() if item is not None} | function
@@ -28,9 +28,9 @@ def canonical_calls(value: Any) -> list[dict[str, Any]]:
         outer, function = _unwrap(call, "tool call")
         _rename(function, ("args", "parameters", "input"), "arguments")
         name, arguments = function.pop("name"), function.pop("arguments", None)
-        arguments = None if arguments == "" else parsed(arguments, f"the arguments of {name}")
+        arguments = None if arguments == "" else parse_cell(arguments, f"the arguments of {name}")
         if not isinstance(arguments, dict | None):
-            raise BadRow(f"the arguments of {name} must be an object, but are {brief(arguments)}.")
+            raise BadRow(f"the arguments of {name} must be an object, but are {short_json(arguments)}.")
         identifier = outer.pop("id", None) or function.pop("id", None)
         calls.append(
             ({} if identifier is None else {"id": identifier})
@@ -48,24 +48,24 @@ def are_listed_in(tools: list[dict[str, Any]], text: str) -> bool:
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     """A list or one object, in which the whole or each item may be a string of JSON."""
-    value = None if value == "" else parsed(value, what)
+    value = None if value == "" else parse_cell(value, what)
     if value is None:
         return []
-    items = [parsed(item, what) for item in value] if isinstance(value, list) else [value]
+    items = [parse_cell(item, what) for item in value] if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
-        raise BadRow(f"{what} must be a list of objects, but are {brief(value)}.")
+        raise BadRow(f"{what} must be a list of objects, but are {short_json(value)}.")
     return items
 
 
 def _unwrap(item: dict[str, Any], what: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields around the function, and the function's own. Without a wrapper, all are its own."""
     fields = dict(item)
-    kind, wrapped = fields.pop("type", None), parsed(fields.pop("function", None), f"a {what}'s function")
+    kind, wrapped = fields.pop("type", None), parse_cell(fields.pop("function", None), f"a {what}'s function")
     if kind not in (None, "function", "tool_call", "tool_use"):
-        raise BadRow(f"a {what} has the type {brief(kind)}. Only functions are supported.")
+        raise BadRow(f"a {what} has the type {short_json(kind)}. Only functions are supported.")
     outer, function = ({}, fields) if wrapped is None else (fields, wrapped)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise BadRow(f'a {what} needs a "name", but is {brief(item)}.')
+        raise BadRow(f'a {what} needs a "name", but is {short_json(item)}.')
     return outer, dict(function)
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ramet.data import column_names as names
-from ramet.data.column_names import is_blank, is_repeated_in, is_tag, meanings, normalized, strings_in
-from ramet.data.marks import as_flag
-from ramet.data.values import BadRow, Row, brief
+from ramet.data.column_names import canonical_names, is_blank, is_repeated_in, is_tag, snake_case, strings_in
+from ramet.data.messages import as_flag
+from ramet.data.values import BadRow, Row, short_json
 from ramet.rollouts import Message
 
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem")
@@ -66,8 +66,8 @@ class Reading:
 class UnusedColumns:
     def __init__(self, columns: Collection[str], mapped: Collection[str]) -> None:
         """`columns` are those of the table that the user neither mapped nor ignored."""
-        self._names = meanings(columns)
-        mapped = [normalized(column) for column in mapped]
+        self._names = canonical_names(columns)
+        mapped = [snake_case(column) for column in mapped]
         # Whoever maps one side of a preference, or one form of a label, has seen the others.
         has_chosen = any(map(_PREFERENCE.fullmatch, mapped))
         settled = _LABELS + _VERDICTS if any(name in _LABELS + _VERDICTS for name in mapped) else ()
@@ -85,14 +85,16 @@ class UnusedColumns:
         if not present:
             return
         chosen = next((column for column in present if self._names[column].startswith(_CHOSEN)), None)
-        problem = f"this is a row of preference data, with {' and '.join(map(brief, present))}, and SFT has one answer."
+        problem = (
+            f"this is a row of preference data, with {' and '.join(map(short_json, present))}, and SFT has one answer."
+        )
         if chosen is None:
-            raise BadRow(f"{problem} To train on the rest, set ignore = {brief(present)} under [data.columns].")
+            raise BadRow(f"{problem} To train on the rest, set ignore = {short_json(present)} under [data.columns].")
         prompt = self._first_of(row, (*_QUESTIONS, "conversations", "conversation", "messages", "input"))
         if prompt:
-            mapping = f"prompt = {brief(prompt)} and completion = {brief(chosen)}"
+            mapping = f"prompt = {short_json(prompt)} and completion = {short_json(chosen)}"
         else:
-            mapping = f"{'text' if isinstance(row[chosen], str) else 'messages'} = {brief(chosen)}"
+            mapping = f"{'text' if isinstance(row[chosen], str) else 'messages'} = {short_json(chosen)}"
         raise BadRow(f"{problem} To train on the chosen one, set {mapping} under [data.columns].")
 
     def refuse_unused(self, row: Row, reading: Reading, passed: Collection[str]) -> None:
@@ -104,14 +106,14 @@ class UnusedColumns:
             problem = _as_mark(column, name, value, reading) or _as_content(column, name, value, reading)
             if problem:
                 raise BadRow(
-                    f"the column {brief(column)} {problem} "
-                    f"To ignore it on purpose, set ignore = [{brief(column)}] under [data.columns]."
+                    f"the column {short_json(column)} {problem} "
+                    f"To ignore it on purpose, set ignore = [{short_json(column)}] under [data.columns]."
                 )
 
     def advice(self, row: Row) -> str:
         """Say what to write for a row that has no known shape."""
         if tokens := self._first_of(row, ("input_ids", "segments")):
-            return f"Rows that bring their own tokens or masks, as in {brief(tokens)}, are not supported."
+            return f"Rows that bring their own tokens or masks, as in {short_json(tokens)}, are not supported."
         if "ground_truth" in str(row.get("reward_model")):
             return "These are tasks in verl's layout, with no answer to train. They are for the `dataset` environment."
         prompt = self._first_of(row, (*_QUESTIONS, "input", "inputs", "text", "sentence"))
@@ -120,7 +122,7 @@ class UnusedColumns:
             return "It has a prompt, and no answer to train. Such tasks are for the `dataset` environment."
         if not (prompt and completion):
             return "Under [data.columns], set prompt and completion to the names of the columns that hold them."
-        mapping = f"prompt = {brief(prompt)} and completion = {brief(completion)}"
+        mapping = f"prompt = {short_json(prompt)} and completion = {short_json(completion)}"
         return f"Map other names under [data.columns], as in {mapping}."
 
     def _first_of(self, row: Row, wanted: Iterable[str], besides: str = "") -> str | None:
@@ -131,13 +133,13 @@ class UnusedColumns:
 def _as_mark(column: str, name: str, value: Any, reading: Reading) -> str | None:
     """Say what is wrong, if the column tells which rows or tokens are trained, and it does not say all of them."""
     flag = as_flag(value)
-    skipping = f"To skip the rows where it is false or 0, set train = {brief(column)} under [data.columns]."
+    skipping = f"To skip the rows where it is false or 0, set train = {short_json(column)} under [data.columns]."
     if name in _VERDICTS and (reading.messages is not None or name != "label"):
         if flag is not None:
             return f"may say that this row is a bad example, as in KTO data. {skipping}"
         if name == "label" and not _VERDICT_IN_WORDS.search(str(value)):
             return None
-        return f"is {brief(value)}, so it may say which rows are bad examples. Remove those rows."
+        return f"is {short_json(value)}, so it may say which rows are bad examples. Remove those rows."
     if name in _ROW_SWITCHES and not isinstance(value, list):
         return f"says not to train this row. {skipping}" if flag is False else None
     if name in _INVERTED_ROW_SWITCHES:
@@ -152,7 +154,7 @@ def _as_mark(column: str, name: str, value: Any, reading: Reading) -> str | None
     if name != "mask" and flag is not None:
         return None if flag else f"gives this row no weight. {skipping}"
     return (
-        f"is {brief(value)}, but weights and masks are not supported. "
+        f"is {short_json(value)}, but weights and masks are not supported. "
         'A message is trained whole or not at all: mark it with "train": true or false.'
     )
 
@@ -164,36 +166,38 @@ def _as_content(column: str, name: str, value: Any, reading: Reading) -> str | N
             return None  # A path or a URL beside a plain text says where the text is from.
         if name in names.MEDIA_COLUMNS:
             return "holds video or audio, and only text and images are supported."
-        return _left_out(f"images = {brief(column)}")
+        return _left_out(f"images = {short_json(column)}")
     if reading.messages is None:
         return _beside_text(column, name, value, reading)
     return _beside_conversation(column, name, value, reading, reading.messages)
 
 
 def _beside_text(column: str, name: str, value: Any, reading: Reading) -> str | None:
-    text = brief(reading.columns["text"])
+    text = short_json(reading.columns["text"])
     if name in _ANSWERS + _LABELS:
         # A short label is often a word of the text, too. A text that holds its answer ends with it.
         is_copy = is_repeated_in(value, reading.text) and name in _ANSWERS and not is_tag(value)
         is_copy = is_copy or (name in _ANSWERS and reading.text.rstrip().endswith(str(value)))
-        return None if is_copy else _left_out(f"prompt = {text} and completion = {brief(column)}")
+        return None if is_copy else _left_out(f"prompt = {text} and completion = {short_json(column)}")
     if name not in names.PROMPT_COLUMNS and name not in _QUESTIONS:
         return None
     if name in names.TEMPLATE_COLUMNS or _adds_nothing(name, value, reading.text):
         return None
-    return _left_out(f"prompt = {brief(column)} and completion = {text}")
+    return _left_out(f"prompt = {short_json(column)} and completion = {text}")
 
 
 def _beside_conversation(column: str, name: str, value: Any, reading: Reading, messages: list[Message]) -> str | None:
     is_whole = "messages" in reading.columns
     if name in _ANSWERS:
         if is_whole and messages[-1]["role"] != "assistant":
-            return _left_out(f"prompt = {brief(reading.columns['messages'])} and completion = {brief(column)}")
+            return _left_out(
+                f"prompt = {short_json(reading.columns['messages'])} and completion = {short_json(column)}"
+            )
         return None
     if name in _REASONING:
         if is_tag(value) or is_repeated_in(value, reading.said_by("assistant")):
             return None
-        return _left_out(f"reasoning = {brief(column)}")
+        return _left_out(f"reasoning = {short_json(column)}")
     if name in _QUESTIONS or name == "text":
         # Beside a conversation that is whole without it, such a column is its question again, or a rendering of it.
         if (is_whole and name != "instruction") or (name == "text" and "input" in reading.columns):
@@ -203,13 +207,17 @@ def _beside_conversation(column: str, name: str, value: Any, reading: Reading, m
     elif name not in names.PROMPT_COLUMNS:
         return None
     if name == "enable_thinking" or (name == "documents" and isinstance(value, list) and isinstance(value[0], dict)):
-        return _left_out(f"renderer.{name} = {brief(column)}")
+        return _left_out(f"renderer.{name} = {short_json(column)}")
     earlier = Reading(reading.columns, messages[:-1] if messages[-1]["role"] == "assistant" else messages)
     if _adds_nothing(name, value, earlier.said_by("system", "developer", "user", "assistant", "tool")):
         return None
-    if name in (*names.HISTORY_COLUMNS, names.ONE_CHOICE) or not isinstance(value, str) or "input" in reading.columns:
+    if (
+        name in (*names.HISTORY_COLUMNS, names.CHOICE_COLUMN)
+        or not isinstance(value, str)
+        or "input" in reading.columns
+    ):
         return "would be left out of the prompt. Write what it holds into the prompt or the messages."
-    return _left_out(f"input = {brief(column)}")
+    return _left_out(f"input = {short_json(column)}")
 
 
 def _adds_nothing(name: str, value: Any, prompt: str) -> bool:

@@ -31,7 +31,7 @@ class BadRow(Exception):
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
@@ -42,7 +42,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise BadRow(f"the key {brief(key)} appears twice in one object. Keep one.")
+        raise BadRow(f"the key {short_json(key)} appears twice in one object. Keep one.")
     return found
 
 
@@ -71,7 +71,7 @@ def decode_json(text: str, start: int) -> tuple[Any, int]:
     return value, end
 
 
-def parsed(value: Any, what: str) -> Any:
+def parse_cell(value: Any, what: str) -> Any:
     """Return `value`, or what it spells if it is a string of JSON, or a list or dict as Python prints it."""
     if not isinstance(value, str):
         return value
@@ -85,7 +85,7 @@ def parsed(value: Any, what: str) -> Any:
         if as_json is None:
             hint = " Write it with json.dumps." if re.match(r"\[?\{'", text) else ""
             raise BadRow(
-                f"{what} must be JSON, but is {brief(text)} ({error.msg}: character {error.pos + 1}).{hint}"
+                f"{what} must be JSON, but is {short_json(text)} ({error.msg}: character {error.pos + 1}).{hint}"
             ) from None
         inner, _ = decode_json(as_json, 0)
     return inner
@@ -122,7 +122,7 @@ def check_depth(value: Any) -> None:
     raise BadRow(TOO_DEEP)
 
 
-def brief(value: Any) -> str:
+def short_json(value: Any) -> str:
     """Return a value as a message shows it."""
     if isinstance(value, datetime.date | datetime.time):
         return f"the {type(value).__name__} {value}"  # In quotes, it would look like the text that it is not.
@@ -130,6 +130,6 @@ def brief(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def folded(name: str) -> str:
+def fold_case(name: str) -> str:
     """A column, key or role, apart from its letter case and the spaces around it."""
     return name.strip().casefold()

@@ -72,5 +72,5 @@ class EnvConfig(SharedEnvConfig):
         """What a worker imports, and the arguments that it calls it with."""
         if self.id is None:
             table = self.args | {"taskset": self.taskset} | ({"agent": self.agent} if self.agent else {})
-            return "ramet.env.verifiers_source:environment", {"table": table}
+            return "ramet.env.verifiers_taskset:environment", {"table": table}
         return self.id, self.args

@@ -7,7 +7,7 @@ from typing import Any
 from ramet.env.policy import Policy
 from ramet.errors import UserError
 from ramet.rollouts import Task, Transcript
-from ramet.user_code import import_object, user_traceback
+from ramet.system.user_code import import_object, user_traceback
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from ramet.caught_errors import CaughtError, Kind, Report, place_of, shortened
-from ramet.env.attempt import EpisodeOver
-from ramet.user_code import user_traceback
+from ramet.caught_errors import CaughtError, ErrorKind, RolloutEvent, error_location, truncate_middle
+from ramet.env.jobs import EpisodeOver
+from ramet.system.user_code import user_traceback
 
 MAX_WAITING = 64
 AWAIT_SECONDS = 0.1
@@ -21,14 +21,14 @@ AWAIT_SECONDS = 0.1
 class _Reporter:
     """Passes on the reports of one rollout, from any thread."""
 
-    def __init__(self, send: Callable[[Report], None]) -> None:
+    def __init__(self, send: Callable[[RolloutEvent], None]) -> None:
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
         self.failed_tasks: list[asyncio.Task[Any]] = []
         """Those that the rollout has started, and may yet await."""
 
-    def send(self, report: Report) -> None:
+    def send(self, report: RolloutEvent) -> None:
         if threading.current_thread() is self._loop_thread:
             self._send(report)
         else:
@@ -39,12 +39,12 @@ class _Reporter:
 _own_reporter: ContextVar[_Reporter | None] = ContextVar("own_reporter", default=None)
 _running: dict[_Reporter, None] = {}
 """The reporters of the rollouts that are running, oldest first."""
-_waiting: deque[Report] = deque(maxlen=MAX_WAITING)
+_waiting: deque[RolloutEvent] = deque(maxlen=MAX_WAITING)
 """Errors that came while no rollout was running. The next one takes them."""
 
 
 @contextmanager
-def reporting_to(send: Callable[[Report], None]) -> Iterator[None]:
+def reporting_to(send: Callable[[RolloutEvent], None]) -> Iterator[None]:
     """Pass what is reported during a rollout to `send`, which is only ever called on the event loop."""
     reporter = _Reporter(send)
     _own_reporter.set(reporter)
@@ -59,15 +59,15 @@ def reporting_to(send: Callable[[Report], None]) -> Iterator[None]:
         del _running[reporter]
 
 
-def report(event: Report) -> None:
+def report(event: RolloutEvent) -> None:
     """Report a tool call of the current rollout. Outside a rollout, as in a user's own tests, nothing happens."""
     if reporter := _own_reporter.get():
         reporter.send(event)
 
 
-def caught(kind: Kind, error: BaseException, tool: str | None = None) -> CaughtError:
+def caught(kind: ErrorKind, error: BaseException, tool: str | None = None) -> CaughtError:
     text = user_traceback(error)
-    return CaughtError(kind, type(error).__name__, tool, place_of(text), shortened(text))
+    return CaughtError(kind, type(error).__name__, tool, error_location(text), truncate_middle(text))
 
 
 def watch_background_errors() -> None:
@@ -123,7 +123,7 @@ def _log_if_unawaited(task: asyncio.Task[Any]) -> None:
         task.get_loop().call_exception_handler(details)
 
 
-def _report_to_any_rollout(kind: Kind, error: BaseException | None) -> None:
+def _report_to_any_rollout(kind: ErrorKind, error: BaseException | None) -> None:
     """A thread does not know its rollout, and a task may outlive it. Such an error goes to the oldest that runs."""
     if not isinstance(error, Exception) or isinstance(error, EpisodeOver):
         return

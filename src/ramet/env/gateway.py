@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ramet.env.attempt import Attempt
+from ramet.env.jobs import Attempt
 from ramet.errors import RunError
 from ramet.web.addresses import LOOPBACK, listen, url_of
 
@@ -31,7 +31,7 @@ class Gateway:
         self._failure: RunError | None = None
 
     @contextmanager
-    def admit(self, attempt: Attempt) -> Iterator[str]:
+    def register(self, attempt: Attempt) -> Iterator[str]:
         """Yields a secret that opens this attempt until the block ends."""
         if self._failure:
             raise self._failure

@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from ramet.concurrently import together
-from ramet.env.attempt import Attempt, EpisodeOver, PromptTooLong
-from ramet.env.openai_format import ChatRequest, completion, context_overflow, event_stream, model_list
-from ramet.env.wire import Chat
+from ramet.env.jobs import Attempt, EpisodeOver, PromptTooLong
 from ramet.errors import UserError
-from ramet.image_files import image_sources, is_web_url
-from ramet.rollouts import Reply
-from ramet.web.api_error import ApiError
-from ramet.web.bodies import json_response, paced_response, read_body
-from ramet.web.pacing import on_a_thread_if_large
-from ramet.web.serving import bearer_key, json_app, while_connected
+from ramet.files.images import image_sources, is_web_url
+from ramet.rollouts import ChatCall, Reply
+from ramet.system.concurrency import gather_or_cancel
+from ramet.web.bodies import json_response, on_a_thread_if_large, paced_response, read_body
+from ramet.web.openai_format import ChatRequest, completion, context_overflow, event_stream, model_list
+from ramet.web.serving import ApiError, bearer_key, json_app, while_connected
 
 if TYPE_CHECKING:
     from ramet.env.gateway import Caller
@@ -59,22 +56,22 @@ async def _answer(caller: "Caller", body: bytes) -> Response:
     replies = []
     if choices * len(body) > MAX_BYTES_AT_ONCE:
         replies.append(await _reply(caller.attempt, chat))
-    replies += await together(_reply(caller.attempt, chat) for _ in range(choices - len(replies)))
+    replies += await gather_or_cancel(_reply(caller.attempt, chat) for _ in range(choices - len(replies)))
     whole = completion(asked, replies, asked.model or caller.model or "policy")
     if asked.stream:
         return await paced_response(event_stream(asked, whole), "text/event-stream")
     return await json_response(whole)
 
 
-def _read(caller: "Caller", body: bytes) -> tuple[ChatRequest, Chat]:
+def _read(caller: "Caller", body: bytes) -> tuple[ChatRequest, ChatCall]:
     asked = ChatRequest.read(body)
-    chat = asked.chat(caller.seat, caller.model)
+    chat = asked.to_call(caller.seat, caller.model)
     if any(map(is_web_url, image_sources(chat.messages))):  # an agent's sandbox must not reach out through us
         raise ApiError(400, "messages: an image must be sent as a data URL.", "invalid_value", "messages")
     return asked, chat
 
 
-async def _reply(attempt: Attempt, chat: Chat) -> Reply:
+async def _reply(attempt: Attempt, chat: ChatCall) -> Reply:
     try:
         reply = await attempt.chat(chat)
     except EpisodeOver as error:

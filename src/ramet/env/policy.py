@@ -1,17 +1,76 @@
+"""Sending only what a call adds to an earlier one, and getting back only the prompt ids that it adds.
+
+This is the worker's side. `orchestrate.conversation` puts the whole call together again.
+"""
+
 import asyncio
 import base64
 import json
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from operator import is_
 from typing import Any, Self
 
-from ramet.env.increments import CallHistory
+from ramet.env.jobs import RolloutJob
 from ramet.env.tool_schemas import tool_schema
-from ramet.env.wire import Chat, Rollout
 from ramet.errors import UserError
-from ramet.image_files import image_sources, with_data_urls
-from ramet.json_values import as_json
-from ramet.rollouts import DEFAULT_SEAT, Message, Reply
+from ramet.files.images import image_sources, with_data_urls
+from ramet.files.json_values import to_jsonable
+from ramet.rollouts import DEFAULT_SEAT, ChatCall, Message, Reply, StoredReply, with_prompt_ids
+from ramet.shared_lists import BackingStore, SharedList
+
+REMEMBERED_CALLS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class AnsweredCall:
+    number: int
+    given: list[Message]
+    """The rollout's own message objects, which it may since have changed."""
+    sent: list[Message]
+    """The copies of them that the launcher has."""
+    prompt_ids: SharedList[int]
+
+    def is_start_of(self, messages: list[Message]) -> bool:
+        start = messages[: len(self.sent)]
+        try:
+            if start[-1:] != self.sent[-1:] or start != self.sent:
+                return False
+        except Exception:  # A message may hold an array, which is neither equal nor unequal.
+            return False
+        # Other objects may be equal and still be written otherwise, as 1 and True are, or dicts in another order.
+        return all(map(is_, start, self.given)) or repr(start) == repr(self.sent)
+
+
+class CallHistory:
+    """The latest answered calls of an episode."""
+
+    def __init__(self) -> None:
+        self._calls: deque[AnsweredCall] = deque(maxlen=REMEMBERED_CALLS)  # the latest is first
+        self._numbers = count()
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def continued_by(self, messages: list[Message]) -> AnsweredCall | None:
+        return next((call for call in self._calls if call.is_start_of(messages)), None)
+
+    def record(
+        self, number: int, earlier: AnsweredCall | None, given: list[Message], sent: Sequence[Message], reply: Reply
+    ) -> Reply:
+        """Remember a call that sent these messages after those of `earlier`, and return its whole reply."""
+        if not isinstance(reply, StoredReply):
+            return reply
+        if earlier and reply.continued:
+            prompt_ids = earlier.prompt_ids.extended(reply.prompt_ids)
+        else:
+            prompt_ids = SharedList(BackingStore(list(reply.prompt_ids)), len(reply.prompt_ids))
+        call = AnsweredCall(number, given, [*(earlier.sent if earlier else ()), *sent], prompt_ids)
+        self._calls.appendleft(call)
+        return with_prompt_ids(reply, prompt_ids)
 
 
 class Policy:
@@ -19,8 +78,8 @@ class Policy:
 
     def __init__(
         self,
-        rollout: Rollout,
-        ask: Callable[[Chat], Awaitable[Reply]],
+        rollout: RolloutJob,
+        ask: Callable[[ChatCall], Awaitable[Reply]],
         seat: str = DEFAULT_SEAT,
         model: str | None = None,
         history: CallHistory | None = None,
@@ -73,10 +132,12 @@ class Policy:
             own = [dict(message) for message in added]
             if image_sources(own):
                 own = await asyncio.to_thread(with_data_urls, own)
-            sent = as_json(own)
+            sent = to_jsonable(own)
         number = self._history.next_number()
         continues = earlier.number if earlier else None
-        call = Chat(sent, schemas, cap, stops, bool(train), self._seat, self._model, number=number, continues=continues)
+        call = ChatCall(
+            sent, schemas, cap, stops, bool(train), self._seat, self._model, number=number, continues=continues
+        )
         return self._history.record(number, earlier, given, sent, await self._ask(call))
 
     @asynccontextmanager
@@ -85,7 +146,7 @@ class Policy:
         try:
             yield
         except Exception as error:
-            fault = as_json(f"{type(error).__name__}: {error}")
+            fault = to_jsonable(f"{type(error).__name__}: {error}")
             with suppress(UserError):
-                await self._ask(Chat([], [], None, (), False, self._seat, None, fault=fault))
+                await self._ask(ChatCall([], [], None, (), False, self._seat, None, worker_error=fault))
             raise

@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ramet.caught_errors import CaughtError, ToolSuccess, shortened
+from ramet.caught_errors import CaughtError, ToolSuccess, truncate_middle
 from ramet.env.error_reports import caught, report
 from ramet.env.policy import Policy
 from ramet.env.tool_schemas import BadArguments, FunctionTool
 from ramet.errors import UserError
-from ramet.json_values import as_json
+from ramet.files.json_values import to_jsonable
 from ramet.rollouts import Message
 
 
@@ -74,7 +74,7 @@ async def _outcome(tools: Mapping[str, FunctionTool], name: str, arguments: Any)
 
 
 def _report_bad_call(cause: str, tool: str | None, message: str) -> None:
-    report(CaughtError("bad_call", cause, tool, text=shortened(message)))
+    report(CaughtError("bad_call", cause, tool, text=truncate_middle(message)))
 
 
 def _is_a_bug(error: BaseException) -> bool:
@@ -114,5 +114,5 @@ def _as_text(result: Any) -> str:
     elif dataclasses.is_dataclass(result) and not isinstance(result, type):
         result = dataclasses.asdict(result)
     if isinstance(result, Mapping | list | tuple | bool | None):
-        return json.dumps(as_json(result), ensure_ascii=False)
+        return json.dumps(to_jsonable(result), ensure_ascii=False)
     return str(result)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Annotated, Any
 
 from ramet.errors import UserError
-from ramet.json_values import as_json
+from ramet.files.json_values import to_jsonable
 
 _ARGUMENTS_HEADINGS = ("Args:", "Arguments:", "Parameters:")
 _OTHER_HEADINGS = ("Returns:", "Raises:", "Yields:")
@@ -20,7 +20,7 @@ class BadArguments(Exception):
 
 def tool_schema(tool: Mapping[str, Any] | Callable[..., Any]) -> dict[str, Any]:
     """In OpenAI's form. A dict is taken to be in that form already."""
-    return as_json(tool) if isinstance(tool, Mapping) else FunctionTool(tool).schema
+    return to_jsonable(tool) if isinstance(tool, Mapping) else FunctionTool(tool).schema
 
 
 class FunctionTool:

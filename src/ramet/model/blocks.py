@@ -14,31 +14,31 @@ from ramet.errors import UserError
 from ramet.model.config import ActivationCheckpointConfig
 
 
-def blocks(stock: Any) -> dict[str, nn.Module]:
+def decoder_blocks(hf_model: Any) -> dict[str, nn.Module]:
     """By name, in order. Those of a vision tower are left out."""
-    in_decoder = set(stock.get_decoder().modules())
+    in_decoder = set(hf_model.get_decoder().modules())
     found: dict[str, nn.Module] = {
         name: module
-        for name, module in stock.named_modules()
+        for name, module in hf_model.named_modules()
         if module in in_decoder and isinstance(module, GradientCheckpointingLayer)
     }
     if not found:
         raise UserError(
-            f"lora, ac and sharding need the model's blocks, and {stock.config.model_type} does not mark them."
+            f"lora, ac and sharding need the model's blocks, and {hf_model.config.model_type} does not mark them."
         )
     return found
 
 
-def checkpoint_activations(stock: Any, config: ActivationCheckpointConfig) -> None:
+def checkpoint_activations(hf_model: Any, config: ActivationCheckpointConfig) -> None:
     """transformers' own switch acts only in training mode, which would also turn dropout on."""
-    for block in list(blocks(stock).values())[:: config.freq]:
+    for block in list(decoder_blocks(hf_model).values())[:: config.freq]:
         # A wrapper module would rename the parameters. This also leaves the block's hooks out of the second pass.
         block.forward = partial(_recomputed, block.forward, config.offload)
 
 
-def compile_blocks(stock: Any) -> None:
+def compile_blocks(hf_model: Any) -> None:
     """Attention, routers and experts stay outside the graphs, so these depend on a forest only by its length."""
-    for block in blocks(stock).values():
+    for block in decoder_blocks(hf_model).values():
         block.forward = partial(_compiled_in_training, torch.compile(block.forward, dynamic=True), block.forward)
 
 

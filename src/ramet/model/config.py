@@ -5,8 +5,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from ramet.options import Location, Marker, Options
 
-Objective = Literal["rl", "sft"]
-
 
 class ModelConfig(Options):
     name: Annotated[Location, Marker.FIXED] = Field(min_length=1)
@@ -90,6 +88,18 @@ class TrainerModelConfig(Options):
     """The linear layers of the trainer's blocks multiply in FP8, by torchao."""
     fp32_lm_head: bool = False
     """Logits are computed in fp32, whatever the compute dtype."""
+
+    def with_trained_router(self) -> Self:
+        """Return these options with supervised learning's defaults for a mixture of experts.
+
+        Left as it is, `auto` freezes the router and runs it in fp32, wherever the model's experts allow that.
+        """
+        changes: dict[str, object] = {"router_replay": False}  # No sampler has chosen any experts to replay.
+        if self.freeze_moe_router == "auto":
+            changes["freeze_moe_router"] = False
+        if self.moe_router_dtype == "auto":
+            changes["moe_router_dtype"] = "compute"
+        return self.model_copy(update=changes)
 
     @model_validator(mode="after")
     def _lora_has_its_own_layers(self) -> Self:

@@ -23,9 +23,9 @@ class Device:
     """All tensor work runs on one thread: the event loop stays free, and there is one team of CPU threads."""
 
     def __init__(self) -> None:
-        self.torch = default_device()
+        self.torch_device = default_device()
         self._thread = ThreadPoolExecutor(1, "device")
-        if self.torch.type == "cpu":
+        if self.torch_device.type == "cpu":
             keep_freed_memory()
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

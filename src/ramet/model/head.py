@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ramet import sampling_masks
-from ramet.model import products
-from ramet.model.selection import keep_top_k
+from ramet.model.cpu import matmul
+from ramet.model.top_k_top_p import keep_top_k
 from ramet.sampling_masks import SamplingMask
 
 CHUNK_LOGITS = {"cpu": 2**24}
@@ -19,7 +19,7 @@ ACCELERATOR_CHUNK_LOGITS = 2**28
 EXCLUDED_LOGIT = -1e30
 """Its probability is exactly 0. With -inf, the entropy would be NaN."""
 
-TokenLoss = Callable[[slice, Tensor], Tensor]
+ChunkLoss = Callable[[slice, Tensor], Tensor]
 """(a span of the targets, their log-probabilities) -> their summed loss"""
 
 
@@ -31,23 +31,23 @@ class HeadTargets:
     temperatures: Tensor  # [R]
     rows: Tensor  # [T] each target's row, ascending
     tokens: Tensor  # [T]
-    kept: Sequence[SamplingMask] | None = None  # [R] the tokens that a row is normalised over
+    sampling_mask: Sequence[SamplingMask] | None = None  # [R] the tokens that a row is normalised over
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     logprobs: Tensor  # [T]
     entropies: Tensor  # [T]
     loss: Tensor
 
 
-class Head:
+class LMHead:
     def __init__(self, layer: nn.Linear, config: Any) -> None:
         self.linear, self.fp32 = layer, False
         # Granite divides its logits, and Cohere multiplies them.
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.fp32 and not products.computes_in_fp32(hidden):
+        if self.fp32 and not matmul.computes_in_fp32(hidden):
             with torch.autocast(hidden.device.type, enabled=False):
                 hidden, weight, bias, down, up = self._operands(hidden)
                 logits = nn.functional.linear(hidden, weight, bias)
@@ -57,12 +57,12 @@ class Head:
             logits = self.linear(hidden).float()
         return logits if self.scale == 1 else logits * self.scale
 
-    def score(self, hidden: Tensor, targets: HeadTargets, token_loss: TokenLoss | None = None) -> Scores:
+    def score(self, hidden: Tensor, targets: HeadTargets, token_loss: ChunkLoss | None = None) -> TokenScores:
         """With `token_loss`, the result's `loss` has a gradient. The log-probabilities never have one."""
         scales = (self.scale / targets.temperatures)[:, None]
         learn = token_loss is not None and torch.is_grad_enabled()
         with torch.autocast(hidden.device.type, enabled=False) if self.fp32 else nullcontext():
-            return Scores(
+            return TokenScores(
                 *_ChunkedHead.apply(*self._operands(hidden[targets.nodes]), scales, targets, token_loss, learn)
             )
 
@@ -108,7 +108,7 @@ class _ChunkedHead(torch.autograd.Function):
         up: Tensor | None,
         scales: Tensor,
         targets: HeadTargets,
-        token_loss: TokenLoss | None,
+        token_loss: ChunkLoss | None,
         learn: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         logprobs, entropies = scales.new_empty(len(targets.rows)), scales.new_empty(len(targets.rows))
@@ -122,12 +122,12 @@ class _ChunkedHead(torch.autograd.Function):
 
         def score_chunk(chunk: slice, span: slice) -> None:  # a function, so that its logits are freed before the next
             at = targets.rows[span] - chunk.start, targets.tokens[span]
-            logits = products.linear(hidden[chunk], weight, bias).float()
+            logits = matmul.linear(hidden[chunk], weight, bias).float()
             if down is not None and up is not None:
                 logits.addmm_(down[chunk], up.T)
             if scaled:
                 logits.mul_(scales[chunk])
-            masks = () if targets.kept is None else targets.kept[chunk]
+            masks = () if targets.sampling_mask is None else targets.sampling_mask[chunk]
             _exclude_the_unlisted(logits, masks)
             all_logprobs = logits.log_softmax(-1)
             probs = torch.exp(all_logprobs, out=logits)
@@ -148,9 +148,9 @@ class _ChunkedHead(torch.autograd.Function):
             row_slopes = slopes.new_zeros(len(probs)).index_put_(at[:1], slopes, accumulate=True)
             grad_logits = probs.mul_(-(row_slopes / masses)[:, None]).index_put_(at, slopes, accumulate=True)
             if grad_hidden is not None:
-                grad_hidden[chunk] = products.product(grad_logits.to(weight.dtype), weight)
+                grad_hidden[chunk] = matmul.product(grad_logits.to(weight.dtype), weight)
             if grad_weight is not None:
-                products.add_product(grad_weight, grad_logits.T, hidden[chunk])
+                matmul.add_product(grad_weight, grad_logits.T, hidden[chunk])
             if grad_bias is not None:
                 grad_bias.add_(grad_logits.sum(0))
             if grad_down is not None and up is not None:

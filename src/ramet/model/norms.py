@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.model import native
+from ramet.model.cpu import native
 
 
 class RMSNorm(nn.Module):
@@ -17,7 +17,7 @@ class RMSNorm(nn.Module):
         if hidden.device.type != "cpu" or hidden.dtype != torch.float32 or torch.compiler.is_compiling():
             # Elsewhere, PyTorch has a fused kernel.
             return torch.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.eps)
-        if torch.is_inference_mode_enabled() and native.has_few_rows(hidden) and native.takes(hidden):
+        if torch.is_inference_mode_enabled() and native.has_few_rows(hidden) and native.supports(hidden):
             return native.rms_norm(hidden, self.weight, self.eps)
         if not torch.is_grad_enabled():
             return _normalise(hidden, self.weight, self.eps)[0]
@@ -25,9 +25,9 @@ class RMSNorm(nn.Module):
 
 
 @torch.no_grad()
-def swap_norms(stock: nn.Module) -> None:
+def swap_norms(hf_model: nn.Module) -> None:
     """Those that compute the same as ours. The weights and their names stay."""
-    for parent in list(stock.modules()):
+    for parent in list(hf_model.modules()):
         for name, norm in parent.named_children():
             if type(norm).__name__.endswith("RMSNorm") and _is_plain(type(norm)):
                 setattr(parent, name, RMSNorm(norm.weight, norm.variance_epsilon))  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor
 
 from ramet.errors import UserError
-from ramet.model.files import TENSORS
+from ramet.model.model_files import TENSORS_FOLDER
 
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -42,7 +42,7 @@ def save(checkpoint: Path, tensors: dict[str, Tensor], group: ProcessGroup | Non
         dcp.save(
             tensors,
             # Copying ahead would open a CUDA context on the first GPU, from a thread that has chosen none.
-            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS, sync_files=False, per_thread_copy_ahead=0),
+            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS_FOLDER, sync_files=False, per_thread_copy_ahead=0),
             process_group=group,
             no_dist=_unsharded(tensors),
         )
@@ -52,19 +52,19 @@ def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return BlockingAsyncStager().stage(tensors)
 
 
-def files_of(checkpoint: Path, rank: int) -> list[Path]:
+def rank_files(checkpoint: Path, rank: int) -> list[Path]:
     """Those that `save` wrote on that rank."""
-    return list((checkpoint / TENSORS).glob(f"__{rank}_*"))
+    return list((checkpoint / TENSORS_FOLDER).glob(f"__{rank}_*"))
 
 
 def load_into(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
     with _reading(checkpoint):
-        dcp.load(tensors, storage_reader=_Reader(checkpoint / TENSORS), no_dist=_unsharded(tensors))
+        dcp.load(tensors, storage_reader=_Reader(checkpoint / TENSORS_FOLDER), no_dist=_unsharded(tensors))
 
 
 def shapes(checkpoint: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
     with _reading(checkpoint):
-        entries = _Reader(checkpoint / TENSORS).read_metadata().state_dict_metadata
+        entries = _Reader(checkpoint / TENSORS_FOLDER).read_metadata().state_dict_metadata
     return {
         name: (entry.size, entry.properties.dtype)
         for name, entry in entries.items()

@@ -11,8 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ramet.monitor.tables import with_bounds, with_interval
-from ramet.monitor.texts import marked, printable, text_of
+from ramet.monitor.formatting import display_text, format_bounds, format_with_interval, mark_trained, printable
 from ramet.records import Group, Metrics
 
 STEP_COLUMNS = {
@@ -60,14 +59,14 @@ class ConsoleView(logging.Handler):
     def say(self, text: str | Text, style: str = "") -> None:
         self._console.print(plain(text, style) if isinstance(text, str) else text, soft_wrap=True)
 
-    def progress(self, **fields: Any) -> None:
+    def update_progress(self, **fields: Any) -> None:
         """Any of `description`, `completed` and `total`."""
         self._progress.update(self._bar, **fields)
 
-    def metrics(self, step: int, metrics: Metrics) -> None:
+    def print_metrics(self, step: int, metrics: Metrics) -> None:
         columns = [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]
         if "reward/mean" in metrics:
-            columns.insert(0, f"reward {with_bounds(metrics['reward/mean'], metrics.get('reward/upper_bound'))}")
+            columns.insert(0, f"reward {format_bounds(metrics['reward/mean'], metrics.get('reward/upper_bound'))}")
         columns += _error_columns(metrics, "episodes")
         if columns:
             seats = [f"{key.rpartition('/')[2]} {value:.3f}" for key, value in metrics.items() if "/seats/" in key]
@@ -76,9 +75,9 @@ class ConsoleView(logging.Handler):
             errors = _error_columns(metrics, name.rpartition("/")[0])
             self.say("  ".join([f"step {step:>4}", f"{name} {score}", *errors]), "cyan")
 
-    def row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
+    def print_first_row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
         self.say(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
-        shown = (plain(marked(text, trained), "green" if trained else "dim") for text, trained in pieces)
+        shown = (plain(mark_trained(text, trained), "green" if trained else "dim") for text, trained in pieces)
         self.say(Text.assemble(*shown, "\n"))
 
     def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
@@ -98,7 +97,7 @@ class ConsoleView(logging.Handler):
             for episode in episodes:
                 turn = episode.own_turns[-1]
                 asked = " … ".join(
-                    text_of(message.get("content")) for message in turn.messages if message["role"] == "user"
+                    display_text(message.get("content")) for message in turn.messages if message["role"] == "user"
                 )
                 texts = asked[-200:], turn.reply.text[:200]
                 replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
@@ -119,8 +118,8 @@ def _scores(metrics: Metrics) -> dict[str, str]:
         if re.fullmatch(r"eval/[^/]+/reward|val/loss", key):
             source = key.rpartition("/")[0]
             ends = (f"{source}/interval/{end}" for end in ("low", "high"))
-            score = with_bounds(value, metrics.get(f"{source}/bounds/reward/high"))
-            scores[key] = with_interval(score, [metrics[end] for end in ends if end in metrics])
+            score = format_bounds(value, metrics.get(f"{source}/bounds/reward/high"))
+            scores[key] = format_with_interval(score, [metrics[end] for end in ends if end in metrics])
         elif re.fullmatch(r"eval/[^/]+/episodes", key):
             # An evaluation without a score must not be shown with that of another step.
             scores.setdefault(f"{key.rpartition('/')[0]}/reward", "-")

@@ -1,29 +1,62 @@
-"""An evaluation in numbers. They are made from the lines of `episodes.jsonl`, and from nothing else.
+"""Counting the errors that did not end their episodes, under the same names in training and in evaluation.
+
+An evaluation in numbers. They are made from the lines of `episodes.jsonl`, and from nothing else.
 
 Every episode counts. A timeout or a miss has the lowest reward. What an error would have got is unknown, so it gives
 each score two bounds, and the score that is reported is the lower one.
+
+Reading the scores in a `metrics.jsonl` of format 1, whose means leave failed episodes out.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ramet.monitor.caught_counts import CaughtCounts
-from ramet.monitor.episode_records import Record, is_cut_off
-from ramet.monitor.intervals import CONFIDENCE, Interval, mean_interval
-from ramet.monitor.reward_range import RewardRange
+from ramet.caught_errors import TOOL_KINDS
+from ramet.monitor.intervals import CONFIDENCE, Interval, RewardRange, mean_interval
 from ramet.records import Metrics
+from ramet.rundir.episode_records import EpisodeRecord, is_cut_off
 
-Summary = dict[str, Any]
+
+class CaughtCounts:
+    def __init__(self) -> None:
+        self._kinds: Counter[str] = Counter()
+        self._tool_successes = 0
+        self.by_cause: Counter[str] = Counter()
+        """The keys are `<kind>/<cause>`, or `<kind>/<tool>/<cause>`."""
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        """Take a line of `episodes.jsonl`. Those of format 1 have neither field."""
+        self._tool_successes += sum(record.get("tool_successes", {}).values())
+        for error in record.get("caught_errors", ()):
+            self._kinds[error["kind"]] += error["count"]
+            self.by_cause["/".join(filter(None, (error["kind"], error["tool"], error["cause"])))] += error["count"]
+
+    def totals(self) -> dict[str, int]:
+        """Return the counts of tools if any was called, and that of the other errors if there are any."""
+        tool_errors = sum(self._kinds[kind] for kind in TOOL_KINDS)
+        other_errors = self._kinds.total() - tool_errors
+        totals = {}
+        if self._tool_successes or tool_errors:
+            totals["tool_calls"] = self._tool_successes + tool_errors
+            totals["tool_errors"] = tool_errors
+            totals["tool_bugs"] = self._kinds["tool_bug"]
+        if other_errors:
+            totals["other_errors"] = other_errors
+        return totals
+
+
+EvalSummary = dict[str, Any]
 """The result of one source, as `summary.json` holds it."""
 
 _NAMED_VALUES = {"seats": "seat_rewards", "parts": "parts", "metrics": "metrics"}
 
 
-def place(record: Record) -> tuple[int, int]:
+def episode_position(record: EpisodeRecord) -> tuple[int, int]:
     """The index of the episode's task in its source, and its own among the siblings."""
     _, task, sibling = record["id"].rsplit("-", 2)
     return int(task), int(sibling)
@@ -40,7 +73,7 @@ class TaskScore:
     total_reward: float = 0.0
     """Of the finished episodes."""
 
-    def add(self, record: Record) -> None:
+    def add(self, record: EpisodeRecord) -> None:
         self.episodes += 1
         self.errors += record["outcome"] == "error"
         if record["outcome"] == "ok":
@@ -110,9 +143,9 @@ class Scoreboard:
         self._seconds = 0.0
         self._longest = 0.0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: EpisodeRecord) -> None:
         self._count(record)
-        self._tasks[place(record)[0]].add(record)
+        self._tasks[episode_position(record)[0]].add(record)
         if record["outcome"] == "ok":
             self._range.include([record["reward"]])
             for kind, key in _NAMED_VALUES.items():
@@ -122,7 +155,7 @@ class Scoreboard:
     def episodes(self) -> int:
         return self._outcomes.total()
 
-    def summary(self) -> Summary:
+    def summary(self) -> EvalSummary:
         episodes = self.episodes
         named = self._named.means(unfinished=episodes - self._outcomes["ok"])
         if self._timeouts_may_flatter:
@@ -146,7 +179,7 @@ class Scoreboard:
             "models": dict(self._models),
         }
 
-    def _scores(self) -> Summary:
+    def _scores(self) -> EvalSummary:
         if not self._tasks or not (self._range.extremes or self._outcomes["miss"]):
             return {"reward": None, "interval": None, "bounds": {}}  # Nothing shows where the rewards lie.
         tasks = self._tasks.values()
@@ -182,7 +215,7 @@ class Scoreboard:
         unfinished = self._outcomes["timeout"] + self._outcomes["miss"]
         return self._range.floor < 0 and unfinished > self._outcomes["ok"] and not self._has_earlier_rewards
 
-    def _count(self, record: Record) -> None:
+    def _count(self, record: EpisodeRecord) -> None:
         self._outcomes[record["outcome"]] += 1
         self._models[record["model"]] += 1
         if record["outcome"] in ("error", "timeout"):
@@ -196,7 +229,7 @@ class Scoreboard:
                 self._usage[turn["model"]][key] += turn[key]
 
 
-def as_metrics(summaries: Mapping[str, Summary]) -> Metrics:
+def summaries_to_metrics(summaries: Mapping[str, EvalSummary]) -> Metrics:
     """Flatten the summaries to keys like `eval/<source>/reward`. A pair becomes `low` and `high`."""
     metrics: Metrics = {}
     for source, summary in summaries.items():
@@ -221,3 +254,36 @@ def _pass_rates(tasks: Counter[tuple[int, int]]) -> Metrics:
         any_passes[f"pass@{k}"] = fmean([1 - math.comb(n - c, k) / math.comb(n, k) for n, c in kinds], weights)
         all_pass[f"pass^{k}"] = fmean([math.comb(c, k) / math.comb(n, k) for n, c in kinds], weights)
     return any_passes | all_pass
+
+
+def upgrade_format_1_metrics(line: dict[str, Any]) -> dict[str, Any]:
+    """Return the line with its mean rewards and pass@1 as bounds over every episode. Only format 1 has no `misses`.
+
+    The line has the counts but not the rewards, so the bounds take the mean itself for the range of the rewards.
+    """
+    line = dict(line)
+    if line.get("reward/mean") is not None and "episodes/ok" in line and "episodes/misses" not in line:
+        errors = line["episodes/errors"]
+        timeouts = line["episodes/timeouts"]
+        line["reward/mean"], high = _bounds(line["reward/mean"], line["episodes/ok"], errors, timeouts)
+        if errors:
+            line["reward/upper_bound"] = high
+    for key in list(line):
+        match = re.fullmatch(r"(eval/[^/]+)/(reward|pass@1)", key)
+        if not match:
+            continue
+        source, name = match.groups()
+        errors = line.get(f"{source}/errors")
+        if errors and f"{source}/misses" not in line:
+            low, high = _bounds(line[key], line[f"{source}/episodes"] - errors, errors)
+            line |= {key: low, f"{source}/bounds/{name}/low": low, f"{source}/bounds/{name}/high": high}
+            line.pop(f"{source}/interval/low", None)
+            line.pop(f"{source}/interval/high", None)
+    return line
+
+
+def _bounds(mean: float, counted: int, errors: int, timeouts: int = 0) -> tuple[float, float]:
+    rewards = RewardRange(mean, mean)
+    total = counted + errors + timeouts
+    low = mean + (rewards.floor - mean) * (errors + timeouts) / total
+    return low, low + (rewards.ceiling - rewards.floor) * errors / total

@@ -4,9 +4,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from ramet.env.config import BudgetConfig
-from ramet.env.wire import Chat, Ending
+from ramet.env.jobs import JobResult
 from ramet.errors import UserError
 from ramet.records import Turn
+from ramet.rollouts import ChatCall
 
 OVER_BUDGET = "budget"
 """The cause of an episode that its budget ended. Its outcome is that of a timeout."""
@@ -30,7 +31,7 @@ class Budget:
         self._overflowed_size: dict[str, _Size] = {}
         self._failure: UserError | None = None
 
-    def begin_call(self, call: Chat) -> Ending | None:
+    def begin_call(self, call: ChatCall) -> JobResult | None:
         """Count a call, or return how the episode ends if it has nothing left for one."""
         limits = self._config
         spent = {
@@ -44,7 +45,7 @@ class Budget:
         self._calls += 1
         return None
 
-    def note_reply(self, call: Chat, turn: Turn) -> None:
+    def note_reply(self, call: ChatCall, turn: Turn) -> None:
         self._failure = None
         self._tokens += turn.completion_tokens
         if turn.reply.finish_reason == "context" and not (turn.completion_tokens or turn.reply.text):
@@ -56,7 +57,7 @@ class Budget:
     def note_failure(self, error: UserError) -> None:
         self._failure = error
 
-    def _note_overflow(self, call: Chat, turn: Turn) -> None:
+    def _note_overflow(self, call: ChatCall, turn: Turn) -> None:
         """Only a conversation that keeps growing counts. An agent that shortens it is on its way back."""
         size = _Size(len(turn.messages), len(str(turn.messages[-1])))
         earlier = self._overflowed_size.get(call.seat)
@@ -69,9 +70,9 @@ class Budget:
             added = size.last_characters - (earlier.last_characters if size.messages == earlier.messages else 0)
             self._tokens += added // CHARACTERS_PER_TOKEN
 
-    def _ending(self, why: str) -> Ending:
+    def _ending(self, why: str) -> JobResult:
         if self._failure is None:
-            return Ending("timeout", cause=OVER_BUDGET, error=why)
+            return JobResult("timeout", cause=OVER_BUDGET, error=why)
         # A rollout that keeps retrying a call that fails, as in an outage, shows nothing about the policy.
         cause = type(self._failure).__name__
-        return Ending("error", cause=cause, error=f"{why} Its last call had failed: {self._failure}")
+        return JobResult("error", cause=cause, error=f"{why} Its last call had failed: {self._failure}")

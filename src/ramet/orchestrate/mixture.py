@@ -1,12 +1,38 @@
-"""The training sources together: whose turn it is."""
+"""Difficulty pools: a task comes round as often as the pool of its last mean reward says.
 
+The training sources together: whose turn it is.
+"""
+
+from collections import Counter
+from statistics import fmean
 from typing import Any
 
-from ramet.orchestrate.curriculum import Curriculum
+from ramet.orchestrate.config import CurriculumConfig, StoppingStrategy, TrainSourceConfig
 from ramet.orchestrate.overlap import HeldOutTasks
-from ramet.orchestrate.source import Draw, Source
-from ramet.orchestrate.source_config import StoppingStrategy, TrainSourceConfig
+from ramet.orchestrate.source import Source, TaskInstance, keyed_seed
 from ramet.records import Group, Metrics
+
+
+class Curriculum:
+    def __init__(self, config: CurriculumConfig, seed: int) -> None:
+        self._pools, self._seed = sorted(config.pools.items(), key=lambda pool: pool[1].threshold), seed
+        self._top_weight = max(pool.weight for pool in config.pools.values())
+        self.rewards: dict[int, float] = {}
+        """By task index."""
+        self.skipped: Counter[str] = Counter()
+        """By pool, since they were last reported."""
+
+    def observe(self, index: int, group: Group) -> None:
+        if group.scored:
+            self.rewards[index] = fmean(episode.reward or 0.0 for episode in group.scored)
+
+    def admits(self, epoch: int, index: int) -> bool:
+        if (reward := self.rewards.get(index)) is None:
+            return True
+        name, pool = next((pool for pool in self._pools if reward <= pool[1].threshold), self._pools[-1])
+        admitted = keyed_seed(self._seed, "curriculum", epoch, index) / 2**63 < pool.weight / self._top_weight
+        self.skipped[name] += not admitted
+        return admitted
 
 
 class Mixture:
@@ -44,26 +70,26 @@ class Mixture:
         planned = self._planned_groups()
         return round(sum(groups * source.group_size for source, groups in planned.items())) or None
 
-    async def draw(self) -> tuple[Source, Draw] | None:
+    async def next_task(self) -> tuple[Source, TaskInstance] | None:
         for source in self.sources:
             if source.owed:  # their turns were counted before the resume
                 return source, source.owed.pop(0)
         while live := await self._live_sources():
             chosen = max(live, key=lambda source: self._credit[source] + self._ratios[source])
-            draw = await chosen.draw(None if self._repeats else self._epochs)
-            if not draw:
+            instance = await chosen.next_task(None if self._repeats else self._epochs)
+            if not instance:
                 self._spent.add(chosen)
-            elif self._admits(chosen, draw):
+            elif self._admits(chosen, instance):
                 for source in live:
                     self._credit[source] += self._ratios[source]
                     self._credit[chosen] -= self._ratios[source]
-                return chosen, draw
+                return chosen, instance
         return None
 
-    def _admits(self, source: Source, draw: Draw) -> bool:
-        if self._held_out.holds(source, draw):
+    def _admits(self, source: Source, instance: TaskInstance) -> bool:
+        if self._held_out.holds(source, instance):
             return False
-        return source not in self._curricula or self._curricula[source].admits(draw.epoch, draw.index)
+        return source not in self._curricula or self._curricula[source].admits(instance.epoch, instance.index)
 
     @property
     def _repeats(self) -> bool:
@@ -97,11 +123,11 @@ class Mixture:
                 return []
         return [source for source in self.sources if source not in self._spent]
 
-    def learn(self, source: Source, draw: Draw, group: Group) -> None:
+    def observe(self, source: Source, instance: TaskInstance, group: Group) -> None:
         if source in self._curricula:
-            self._curricula[source].learn(draw.index, group)
+            self._curricula[source].observe(instance.index, group)
 
-    def skipped(self) -> Metrics:
+    def pop_skip_metrics(self) -> Metrics:
         """Tasks that a curriculum has passed over since the last call."""
         metrics: Metrics = {}
         for source, curriculum in self._curricula.items():
@@ -109,11 +135,11 @@ class Mixture:
             curriculum.skipped.clear()
         return metrics
 
-    def state(self, untrained: list[tuple[Source, Draw]]) -> dict[str, Any]:
+    def state(self, untrained: list[tuple[Source, TaskInstance]]) -> dict[str, Any]:
         state = {}
         for source, credit in self._credit.items():
             rewards = self._curricula[source].rewards if source in self._curricula else {}
-            own = source.state([draw for owner, draw in untrained if owner is source])
+            own = source.state([instance for owner, instance in untrained if owner is source])
             state[source.name] = own | {"credit": credit, "rewards": list(rewards.items())}
         return state
 

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from contextlib import aclosing
 from itertools import product
 
-from ramet import clock
-from ramet.data.examples import Examples
+from ramet.data.sft_dataset import SFTDataset
 from ramet.env.builtin.config import BUILTINS, DatasetArgs
 from ramet.env.builtin.prompts import PromptReader
 from ramet.env.tasks import task_hash
 from ramet.errors import UserError
-from ramet.orchestrate.source import Draw, Source
+from ramet.orchestrate.source import Source, TaskInstance
 from ramet.rollouts import Message, Task
+from ramet.system import clock
 
 logger = logging.getLogger(__name__)
 
@@ -49,24 +49,24 @@ class HeldOutTasks:
             identity = _Identity(source)
             keys: dict[str, str | int] = {}
             contents: dict[str, str | int] = {}
-            async for draw in source.survey():
+            async for instance in source.survey():
                 self._sizes[source] += 1
-                keys |= dict.fromkeys(identity.keys(draw), draw.id)
-                if content := identity.content(draw.task):
-                    contents[content] = draw.id
+                keys |= dict.fromkeys(identity.keys(instance), instance.id)
+                if content := identity.content(instance.task):
+                    contents[content] = instance.id
             # Where most tasks differ only in their ids, the id is what tells the environment which task to play.
             self._keys[source] = keys | contents if 2 * len(contents) > self._sizes[source] else keys
 
-    def holds(self, source: Source, draw: Draw) -> bool:
+    def holds(self, source: Source, instance: TaskInstance) -> bool:
         """Tell whether a task of a training source is also held out."""
-        return bool(self._keys and self._matches(source, draw))
+        return bool(self._keys and self._matches(source, instance))
 
     @property
     def has_prompts(self) -> bool:
         """Whether the prompts of any tasks are known, as those of a built-in environment are."""
         return any(source.config.env.id in BUILTINS for source in self._keys)
 
-    def check_examples(self, examples: Examples) -> None:
+    def check_examples(self, examples: SFTDataset) -> None:
         """Refuse the rows of an SFT run that answer the prompt of a held-out task."""
         if not self.has_prompts:
             return
@@ -81,8 +81,8 @@ class HeldOutTasks:
                 if key in keys:
                     raise UserError(
                         f"The eval source {source.name!r} is not held out: its task {keys[key]!r} is trained on, in "
-                        f"{example.origin}.\nRemove the row, or leave the task out with the source's `select.exclude`. "
-                        f"{_ON_PURPOSE}"
+                        f"{example.location}.\nRemove the row, or leave the task out with the source's "
+                        f"`select.exclude`. {_ON_PURPOSE}"
                     )
 
     async def check(self, source: Source) -> None:
@@ -93,10 +93,10 @@ class HeldOutTasks:
         compared = 0
         deadline = clock.now() + SCAN_SECONDS
         async with aclosing(source.survey()) as draws:
-            async for draw in draws:
+            async for instance in draws:
                 compared += 1
-                for held_out, eval_id in self._matches(source, draw).items():
-                    shared.setdefault(held_out, []).append((draw.id, eval_id))
+                for held_out, eval_id in self._matches(source, instance).items():
+                    shared.setdefault(held_out, []).append((instance.id, eval_id))
                 if clock.now() > deadline or (source.size is None and compared == SCAN_OF_AN_ITERATOR):
                     break
         for held_out, pairs in shared.items():
@@ -110,16 +110,16 @@ class HeldOutTasks:
             message = "Source %r has %d task(s) that the eval source %r has too. They are left out of training."
             logger.warning(message, source.name, len(pairs), held_out.name)
 
-    def _matches(self, source: Source, draw: Draw) -> dict[Source, str | int]:
+    def _matches(self, source: Source, instance: TaskInstance) -> dict[Source, str | int]:
         """Return each eval source that has this task, with the task's id there."""
         if source not in self._identities:
             self._identities[source] = _Identity(source)
         identity = self._identities[source]
-        own = [*identity.keys(draw), identity.content(draw.task)]
+        own = [*identity.keys(instance), identity.content(instance.task)]
         return {held_out: keys[key] for held_out, keys in self._keys.items() for key in own if key in keys}
 
 
-async def hold_out(sources: list[Source]) -> HeldOutTasks:
+async def hold_out_eval_tasks(sources: list[Source]) -> HeldOutTasks:
     """Compare the training sources among these with the eval sources. All must have been started."""
     held_out = HeldOutTasks()
     await held_out.read(source for source in sources if source.kind == "eval")
@@ -136,9 +136,9 @@ class _Identity:
         self._env = source.config.env
         self._readers: dict[tuple[str, ...], PromptReader] = {}
 
-    def keys(self, draw: Draw) -> list[str]:
+    def keys(self, instance: TaskInstance) -> list[str]:
         """Return the hash of a built-in environment's prompt, and otherwise that of the whole task."""
-        task = draw.task
+        task = instance.task
         if self._env.id == "reasoning-gym":
             return [_prompt_key(task["question"])]
         if self._env.id == "dataset":
@@ -146,7 +146,7 @@ class _Identity:
             return [_prompt_key(reader.prompt(task), reader.cell(task, "images"))]
         if self.content(task) is None:  # it only points to a task, and means something else to another environment
             return [task_hash({"task": task, "environment": self._env.target})]
-        return [draw.hash]
+        return [instance.hash]
 
     def content(self, task: Task) -> str | None:
         """Return the hash of a task without its labels. None if it has nothing else but a seed."""

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, field_validat
 from ramet.options import Options
 from ramet.web.config import Url, server_root
 
-KEY_VARIABLE = "RAMET_API_KEY"
+API_KEY_VARIABLE = "RAMET_API_KEY"
 _SET_BY_US = "model", "served_model_name", "host", "port", "uds", "api_key", "logprobs_mode", "generation_config"
 
 
@@ -24,7 +24,7 @@ class InferenceConfig(EngineConfig):
     """What starts vLLM, in its own environment."""
     base_urls: list[Url] = Field(default_factory=list)
     """vLLM or `ramet serve` servers that are running already. The run overwrites their weights."""
-    api_key_var: str = KEY_VARIABLE
+    api_key_var: str = API_KEY_VARIABLE
     """The environment variable that holds their key."""
     ready_timeout: PositiveFloat = 3600
     """Seconds to wait for an engine to start, to come back, or to take an update."""
@@ -41,7 +41,7 @@ class InferenceConfig(EngineConfig):
         return devices
 
     @property
-    def obstacle_to_router_replay(self) -> str | None:
+    def flag_blocking_router_replay(self) -> str | None:
         """The flag with which vLLM refuses to return each token's experts, if one is set."""
         flags = self.vllm or {}
         for kind in ("pipeline", "decode_context", "prefill_context"):

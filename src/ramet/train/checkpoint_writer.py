@@ -7,11 +7,11 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-from ramet.durable import checksum, sync
 from ramet.errors import is_out_of_memory
-from ramet.model import files, tensor_store
-from ramet.model.host_memory import free_host_memory
-from ramet.model.shard import local
+from ramet.files.durable import checksum, fsync_path
+from ramet.model import model_files, tensor_store
+from ramet.model.parallel.mesh import to_local
+from ramet.system.host_memory import free_host_memory
 from ramet.train.trainer import ForestTrainer
 
 Written = dict[str, int] | OSError
@@ -32,7 +32,7 @@ class CheckpointWriter:
     def __init__(self, trainer: ForestTrainer, describe: Callable[[Path], None], ranks_here: int = 1) -> None:
         """`describe` writes the model's config and tokenizer. `ranks_here` share this machine's memory."""
         self._trainer, self._describe, self._ranks_here = trainer, describe, ranks_here
-        self._rank, sharded = trainer.model.mesh.rank, trainer.model.mesh.layout.ranks > 1
+        self._rank, sharded = trainer.model.mesh.rank, trainer.model.mesh.dims.ranks > 1
         self._group = dist.new_group(backend="gloo") if sharded else None  # training's own would interleave with it
         self.written: Future[Written] = Future()
 
@@ -50,7 +50,7 @@ class CheckpointWriter:
             self.written.set_result(self._write(folder, tensors, failure))
 
     def _copy_if_it_fits(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        size = sum(local(tensor).nbytes for tensor in tensors.values())
+        size = sum(to_local(tensor).nbytes for tensor in tensors.values())
         if 2 * size * self._ranks_here >= free_host_memory():
             return None
         try:
@@ -62,7 +62,7 @@ class CheckpointWriter:
 
     def _description(self, folder: Path) -> OSError | None:
         try:
-            self._describe(folder / files.DESCRIPTION)
+            self._describe(folder / model_files.METADATA_FOLDER)
         except Exception as error:  # tokenizers and safetensors have their own kinds for a full disk
             return OSError(str(error))
         return None
@@ -70,9 +70,9 @@ class CheckpointWriter:
     def _write(self, folder: Path, tensors: dict[str, Tensor], failure: OSError | None) -> Written:
         try:
             tensor_store.save(folder, tensors, self._group)
-            own = tensor_store.files_of(folder, self._rank)
+            own = tensor_store.rank_files(folder, self._rank)
             for file in own:  # here, as the launcher cannot flush another machine's cache
-                sync(file)
+                fsync_path(file)
             return failure or {str(file.relative_to(folder)): checksum(file) for file in own}
         except OSError as error:
             return OSError(str(error))

@@ -11,9 +11,10 @@ from pydantic import (
     model_validator,
 )
 
-from ramet.model.config import Objective, TrainerModelConfig
+from ramet.model.config import TrainerModelConfig
 from ramet.options import ImportPath, Marker, Options
 
+Objective = Literal["rl", "sft"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RatioLow = Annotated[float, Field(ge=0, le=1)]
 RatioHigh = Annotated[float, Field(ge=1)]

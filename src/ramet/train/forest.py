@@ -9,8 +9,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from ramet.model.moe import FREE
-from ramet.model.sight import Span
+from ramet.model.moe import ROUTER_CHOOSES
+from ramet.model.vision import TokenSpan
 from ramet.records import Ints, Sample
 from ramet.sampling_masks import SamplingMask
 
@@ -27,14 +27,14 @@ class Forest:
     positions: Ints  # [N] a node's depth
     ends: Ints  # [N] where a node's subtree ends: query q sees key k when k <= q < ends[k]
     counted: NDArray[np.bool_]  # [N] false for padding, and for ancestors that an earlier forest has too
-    routes: NDArray[np.int16] | None  # [N, layers, k] the experts to replay, or `FREE`
+    routes: NDArray[np.int16] | None  # [N, layers, k] the experts to replay, or `ROUTER_CHOOSES`
     targets: NDArray[np.void]  # [T] `TARGET` records, ordered by node, temperature and kept set
     target_nodes: Ints  # [T] the node that predicts each target
     target_tokens: Ints  # [T]
     target_origins: Ints  # [T] each target's place among those of all the packed samples, one after another
-    target_sets: Ints  # [T] each target's place in `kept_sets`
-    kept_sets: list[NDArray[np.int32]]  # all different; the first is `WHOLE_VOCABULARY`
-    spans: list[Span]  # the tokens again, as pieces of the samples' sequences
+    target_sets: Ints  # [T] each target's place in `sampling_masks`
+    sampling_masks: list[NDArray[np.int32]]  # all different; the first is `WHOLE_VOCABULARY`
+    spans: list[TokenSpan]  # the tokens again, as pieces of the samples' sequences
 
     @property
     def has_images(self) -> bool:
@@ -150,7 +150,7 @@ def _lay_out(paths: list[_Path]) -> Forest:
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     columns, spans = [], []
     routes = None
-    kept: list[SamplingMask] = []
+    sampling_mask: list[SamplingMask] = []
     nodes, filled = np.empty(0, np.int64), 0  # nodes: those of the current path
     for path in paths:
         shared = path.shared if filled else 0
@@ -158,23 +158,25 @@ def _lay_out(paths: list[_Path]) -> Forest:
         tokens[own], positions[own] = path.keys[shared:] % 2**TOKEN_BITS, np.arange(shared, len(path.keys))
         nodes, filled = np.concatenate([nodes[:shared], own]), filled + len(own)
         ends[nodes] = filled
-        spans.append(Span(path.samples[-1][0].images, shared, len(path.keys)))
+        spans.append(TokenSpan(path.samples[-1][0].images, shared, len(path.keys)))
         if (route := path.samples[-1][0].routes) is not None:  # that sample is the longest
-            routes = np.full((size, *route.shape[1:]), FREE, np.int16) if routes is None else routes
+            routes = np.full((size, *route.shape[1:]), ROUTER_CHOOSES, np.int16) if routes is None else routes
             routes[own] = route[shared : len(path.keys)]
         for sample, origin in path.samples:
             at = sample.targets["index"]
             columns.append((sample.targets, nodes[at - 1], sample.token_ids[at], origin + np.arange(len(at))))
-            kept += [WHOLE_VOCABULARY] * len(at) if sample.kept is None else sample.kept
+            sampling_mask += [WHOLE_VOCABULARY] * len(at) if sample.sampling_mask is None else sample.sampling_mask
     targets, target_nodes, target_tokens, origins = map(np.concatenate, zip(*columns, strict=True))
-    sets, kept_sets = _distinct(kept)
+    sets, sampling_masks = _distinct(sampling_mask)
     order = np.lexsort((sets, targets["temperature"], target_nodes))
     by_target = targets[order], target_nodes[order], target_tokens[order], origins[order], sets[order]
-    return Forest(tokens, positions, ends, np.arange(size) >= paths[0].shared, routes, *by_target, kept_sets, spans)
+    return Forest(
+        tokens, positions, ends, np.arange(size) >= paths[0].shared, routes, *by_target, sampling_masks, spans
+    )
 
 
-def _distinct(kept: list[SamplingMask]) -> tuple[Ints, list[NDArray[np.int32]]]:
+def _distinct(sampling_mask: list[SamplingMask]) -> tuple[Ints, list[NDArray[np.int32]]]:
     """Each set's place among the different ones, and those, ordered by content."""
-    contents = [np.asarray(ids, np.int32).tobytes() for ids in kept]
+    contents = [np.asarray(ids, np.int32).tobytes() for ids in sampling_mask]
     places = {content: place for place, content in enumerate(sorted({WHOLE_VOCABULARY.tobytes(), *contents}))}
     return np.array([places[content] for content in contents]), [np.frombuffer(content, np.int32) for content in places]

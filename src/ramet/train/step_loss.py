@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ramet.model.head import TokenLoss
+from ramet.model.head import ChunkLoss
 from ramet.records import Metrics, Sample
 from ramet.train.losses import Losses, RLLoss, cross_entropy, ref_kl
 
@@ -48,7 +48,7 @@ class StepLoss:
         self.scored_tokens = sum(len(sample.targets) for sample in self.samples)
         self.sampled_tokens = sum(int(policy_members(sample.targets).sum()) for sample in self.samples)
 
-    def on(self, targets: NDArray[np.void], device: torch.device) -> TokenLoss:
+    def on(self, targets: NDArray[np.void], device: torch.device) -> ChunkLoss:
         parts = [self._part_on(part, targets, mask, device) for part, mask in members(targets).items() if mask.any()]
         return lambda span, logprobs: sum((part(span, logprobs) for part in parts), logprobs.new_zeros(()))
 
@@ -59,7 +59,7 @@ class StepLoss:
 
     def _part_on(
         self, part: str, targets: NDArray[np.void], mask: NDArray[np.bool_], device: torch.device
-    ) -> TokenLoss:
+    ) -> ChunkLoss:
         numbers, count = np.flatnonzero(mask), self._counts[part]
         places = torch.as_tensor(numbers, device=device)
         weights, *inputs = (
@@ -81,13 +81,17 @@ class StepLoss:
 
 
 def _trained(sample: Sample, masks: dict[str, NDArray[np.bool_]]) -> Iterator[Sample]:
-    if sample.kept is None:
+    if sample.sampling_mask is None:
         yield replace(sample, targets=_only(sample.targets, masks)[0])
         return
     # Only what the policy drew is normalised over a kept set. For ce, the same token stands again without one.
     targets, chosen = _only(sample.targets, {part: masks[part] for part in ("rl", "ref_kl")})
-    yield replace(sample, targets=targets, kept=[ids for ids, used in zip(sample.kept, chosen, strict=True) if used])
-    yield replace(sample, targets=_only(sample.targets, {"ce": masks["ce"]})[0], kept=None)
+    yield replace(
+        sample,
+        targets=targets,
+        sampling_mask=[ids for ids, used in zip(sample.sampling_mask, chosen, strict=True) if used],
+    )
+    yield replace(sample, targets=_only(sample.targets, {"ce": masks["ce"]})[0], sampling_mask=None)
 
 
 def _only(targets: NDArray[np.void], masks: dict[str, NDArray[np.bool_]]) -> tuple[NDArray[np.void], NDArray[np.bool_]]:

@@ -15,21 +15,17 @@ from torch import Tensor
 
 from ramet.errors import RunError, UserError
 from ramet.model import tensor_store
-from ramet.model.config import Objective
 from ramet.model.language_model import LanguageModel
 from ramet.model.named_weights import checkpoint_weights
 from ramet.records import Metrics, Sample, StepResult
-from ramet.train.balance import own_forests
-from ramet.train.budget import forests_for, token_count
-from ramet.train.config import IPOConfig, TrainerConfig, TrainingOptions
-from ramet.train.expert_load import ExpertLoad
+from ramet.train.config import IPOConfig, Objective, TrainerConfig, TrainingOptions
 from ramet.train.forward import score_forest
-from ramet.train.grad_norm import clip_gradient
 from ramet.train.losses import Losses, RLLoss, build_rl_loss
+from ramet.train.metrics import ExpertLoad, Utilisation
+from ramet.train.micro_batches import forests_for, own_forests, token_count
 from ramet.train.schedule import learning_rate
 from ramet.train.step_loss import StepLoss, policy_members
-from ramet.train.updater import Updater
-from ramet.train.utilisation import Utilisation
+from ramet.train.updater import Updater, clip_gradient
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +78,7 @@ class ForestTrainer:
                 self._non_finite_streak = 0
         finally:
             self.updater.clear_gradients()
-        if self._shards is None and self.model.mesh.layout.ranks > 1:
+        if self._shards is None and self.model.mesh.dims.ranks > 1:
             self._shards = checkpoint_weights(self.model)
         if not math.isfinite(norm):
             self._count_non_finite(step)
@@ -92,13 +88,13 @@ class ForestTrainer:
         """Add the gradient of the samples' loss to the parameters."""
         mesh = self.model.mesh
         rl_loss = _DeferringLoss(self._rl_loss)
-        loss = StepLoss(rl_loss if mesh.layout.ranks > 1 else self._rl_loss, samples)
+        loss = StepLoss(rl_loss if mesh.dims.ranks > 1 else self._rl_loss, samples)
         load = ExpertLoad(self.model)
         started, forests = time.perf_counter(), forests_for(self.model, loss.samples, self.budget)
-        seeing = any(forest.has_images for forest in forests)
+        has_images = any(forest.has_images for forest in forests)
         sums: Metrics = defaultdict(float)
         for forest in own_forests(forests, mesh):
-            scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device), seeing)
+            scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device), has_images)
             load.add(forest)
             scores.loss.backward()
             log_ratios = (scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[
@@ -109,7 +105,7 @@ class ForestTrainer:
                 sums["mismatch_kl/mean"] += float((np.expm1(log_ratios) - log_ratios).sum()) / loss.sampled_tokens
         self._speed = self._utilisation.metrics(forests, time.perf_counter() - started)
         metrics: Metrics = defaultdict(float)
-        for of_rank, failure in mesh.gather((dict(sums) | loss.metrics(), rl_loss.failure)):
+        for of_rank, failure in mesh.all_gather_object((dict(sums) | loss.metrics(), rl_loss.failure)):
             if failure:
                 raise failure
             for key, value in of_rank.items():

@@ -32,7 +32,7 @@ def free_port(host: str) -> int:
         return listener.getsockname()[1]
 
 
-def own_address_toward(host: str) -> str:
+def local_address_toward(host: str) -> str:
     """The address of the interface through which this machine reaches `host`."""
     family, *_, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, model
 
 from ramet.errors import UserError
 from ramet.options import Options, with_name_as_typed
-from ramet.redaction.known import remember
+from ramet.redaction import remember_secret_values
 
 OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -113,7 +113,7 @@ def read_key(variable: str, optional: str | None = None) -> str:
         raise UserError("The environment variable that api_key_var names is not set. It must hold the endpoint's key.")
     if not re.fullmatch(r"[!-~]*", key):
         raise UserError(f"The key in {variable} has a space or another character that a header cannot hold.")
-    remember(key)
+    remember_secret_values(key)
     return key
 
 
@@ -123,5 +123,5 @@ def _read_header(name: str, variable: str) -> str:
         raise UserError(f"The environment variable that headers_from_env names for {name} is not set.")
     if not _HEADER_VALUE.fullmatch(value):
         raise UserError(f"The header in {variable} has a character that a header cannot hold.")
-    remember(value)
+    remember_secret_values(value)
     return value

@@ -5,10 +5,10 @@ import re
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from ramet.model.adapter_spec import AdapterSpec, is_added_weight, layer_of
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora_targets import vocabulary_layers
-from ramet.model.named_weights import whole_weights
+from ramet.model.lora.adapter import AdapterSpec, is_adapter_parameter, layer_of
+from ramet.model.lora.targets import vocabulary_layers
+from ramet.model.named_weights import full_weights
 
 
 def vllm_refusal(model: LanguageModel) -> str | None:
@@ -16,14 +16,14 @@ def vllm_refusal(model: LanguageModel) -> str | None:
     if model.adapter is None or model.adapter.spec is None:
         return None
     spec = model.adapter.spec
-    layers = vocabulary_layers(model.stock)
+    layers = vocabulary_layers(model.hf_model)
     skipped = [layer for layer in (layers.embedding, layers.head) if spec.changes(layer)] or _skipped_layers(
         model, spec
     )
     if spec.token_rows:
         part, remedy = "trained token rows", "set lora.trainable_token_indices = []"
-    elif spec.whole_weights:
-        part, remedy = f"the whole weight {spec.whole_weights[0]}", "leave out lora.modules_to_save"
+    elif spec.replaced_weights:
+        part, remedy = f"the whole weight {spec.replaced_weights[0]}", "leave out lora.modules_to_save"
     elif skipped:
         part, remedy = f"factors on {', '.join(skipped)}", "set lora.target_modules to the other layers"
     elif len({(factors.rank, factors.alpha) for factors in spec.factors.values()}) > 1:
@@ -39,10 +39,10 @@ def _skipped_layers(model: LanguageModel, spec: AdapterSpec) -> list[str]:
     """vLLM names its layers as the published checkpoint does, and transformers renames some of them."""
     weights = {
         name: torch.empty(weight.shape, device="meta")
-        for name, weight in whole_weights(model).items()
-        if not is_added_weight(name)
+        for name, weight in full_weights(model).items()
+        if not is_adapter_parameter(name)
     }
-    published = {_in_its_block(name) for name in revert_weight_conversion(model.stock, weights)}
+    published = {_in_its_block(name) for name in revert_weight_conversion(model.hf_model, weights)}
     skipped = []
     for weight, factors in spec.factors.items():
         layer = layer_of(_in_its_block(weight))

@@ -13,7 +13,7 @@ from pathlib import Path
 def _runs_a_model():
     # The command line of torchrun names the rank's module too, but later.
     modules = [name for flag, name in zip(sys.orig_argv, sys.orig_argv[1:], strict=False) if flag == "-m"]
-    return modules[:1] in (["tests.faults.fork_server"], ["ramet.launch.cluster.rank"], ["ramet"])
+    return modules[:1] in (["tests.faults.fork_server"], ["ramet.cluster.rank"], ["ramet"])
 
 
 def _watch_modules(requests):

@@ -1,11 +1,12 @@
 """The built-in environments' names, and the `env.args` of each."""
 
+import importlib
 from collections import Counter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from ramet.data.reader_config import Files, ReaderConfig
+from ramet.data.config import Files, ReaderConfig
 from ramet.errors import UserError, did_you_mean
 from ramet.options import ImportPath, Location, Options
 
@@ -136,13 +137,13 @@ class Builtin(NamedTuple):
     args: type[Options]
     builder: str
     """The import path of a function from those arguments to an `Environment`."""
-    held_out: dict[str, Any]
+    eval_defaults: dict[str, Any]
     """The values that an eval source gives to arguments that are unset, so that its tasks are not the trained ones."""
 
 
 BUILTINS = {
     "dataset": Builtin(DatasetArgs, "ramet.env.builtin.dataset:build", {"split": HELD_OUT_SPLIT}),
-    "reasoning-gym": Builtin(ReasoningGymArgs, "ramet.env.builtin.gym:build", {"seed": HELD_OUT_SEED}),
+    "reasoning-gym": Builtin(ReasoningGymArgs, "ramet.env.builtin.reasoning_gym:build", {"seed": HELD_OUT_SEED}),
 }
 
 
@@ -153,3 +154,12 @@ def find_builtin(env_id: str) -> Builtin:
             f"The built-in ones are: {', '.join(BUILTINS)}. Name your own as 'file.py:name' or 'module:name'."
         )
     return BUILTINS[env_id]
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This environment needs the package {error.name}. Install it with: pip install 'ramet[{extra}]'"
+        ) from None

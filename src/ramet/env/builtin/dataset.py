@@ -4,14 +4,13 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from ramet.data.rows import Rows, open_rows
+from ramet.data.load import Rows, open_rows
 from ramet.data.splits import refuse_mixed_splits
-from ramet.data.values import BadRow, blaming, brief
-from ramet.env.builtin.answers import answer_text, check_answer
+from ramet.data.values import BadRow, errors_at, short_json
 from ramet.env.builtin.config import ANSWER_CHECKS, HELD_OUT_SPLIT, DatasetArgs, RewardConfig
 from ramet.env.builtin.math_check import MathCheck
 from ramet.env.builtin.prompts import USUAL_COLUMNS, VERL_ANSWER, PromptReader, cell_at, find_column
-from ramet.env.builtin.rewards import Exchange, Rubric
+from ramet.env.builtin.rewards import Exchange, Rubric, answer_text, check_answer
 from ramet.env.environment import Environment
 from ramet.env.policy import Policy
 from ramet.errors import UserError
@@ -21,7 +20,7 @@ _ROWS_NAMED = 5
 
 
 def build(args: DatasetArgs) -> Environment:
-    table = Table(args)
+    table = DatasetTasks(args)
     rubric = Rubric(table.rewards, table.rows.columns)
 
     async def rollout(task: Task, policy: Policy) -> Result:
@@ -51,13 +50,13 @@ def _open_rows(args: DatasetArgs) -> Rows:
     )
 
 
-class Table:
+class DatasetTasks:
     """The rows as a sequence of tasks. All are known to have a usable prompt and answer."""
 
     def __init__(self, args: DatasetArgs) -> None:
         self._args = args
         self.rows = _open_rows(args)
-        self.reader = PromptReader(args, self.rows.columns, self.rows.untyped)
+        self.reader = PromptReader(args, self.rows.columns, self.rows.all_strings)
         self.rewards = args.rewards or [RewardConfig(function=self._default_reward())]
         self._checks = {reward.function for reward in self.rewards} & set(ANSWER_CHECKS)
         self._math = MathCheck() if "math" in self._checks else None
@@ -77,9 +76,9 @@ class Table:
     def __iter__(self) -> Iterator[Task]:
         return (self.rows[index] for index in self._kept)
 
-    def where(self, index: int) -> str:
+    def location(self, index: int) -> str:
         """Return the file and line of a task."""
-        return self.rows.where(self._kept[index])
+        return self.rows.location(self._kept[index])
 
     def answer(self, row: Task) -> str:
         """Return the expected answer, which is empty where no reward compares with it."""
@@ -95,8 +94,9 @@ class Table:
         for index, row in enumerate(self.rows):
             if str(row.get("ability") or "math").casefold() != "math":
                 raise UserError(
-                    f'{self.rows.where(index)}: this row\'s ability is {brief(row["ability"])}, and only "math" has '
-                    'a default reward. Set env.args.reward to "exact", "math" or a function of your own.'
+                    f"{self.rows.location(index)}: this row's ability is {short_json(row['ability'])}, and "
+                    'only "math" has a default reward. '
+                    'Set env.args.reward to "exact", "math" or a function of your own.'
                 )
         return "math"
 
@@ -104,7 +104,7 @@ class Table:
         path = self.reader.paths.get(role)
         if path is not None and find_column(self.rows.columns, path):
             return
-        with blaming(self.rows.name):
+        with errors_at(self.rows.name):
             if path is not None and "." in path and any(cell_at(row, path) is not None for row in self.rows):
                 return
         choices = []
@@ -113,8 +113,8 @@ class Table:
             choices += [f"{column}.{key}" for key in inner] if isinstance(inner, dict) else [column]
         wanted = [path] if path else [name for name in USUAL_COLUMNS[role] if name != VERL_ANSWER]
         raise UserError(
-            f"{self.rows.where(0)}: there is no column {' or '.join(map(brief, wanted))}. "
-            f"Set `env.args.columns.{role}` to one of: {', '.join(map(brief, choices[:20]))}."
+            f"{self.rows.location(0)}: there is no column {' or '.join(map(short_json, wanted))}. "
+            f"Set `env.args.columns.{role}` to one of: {', '.join(map(short_json, choices[:20]))}."
         )
 
     def _check_rows(self) -> Sequence[int]:
@@ -122,7 +122,7 @@ class Table:
         kept = array("Q")
         problems: list[str] = []
         for index, row in enumerate(self.rows):
-            with blaming(self.rows.where(index)):
+            with errors_at(self.rows.location(index)):
                 messages = self.reader.messages(self.reader.prompt(row), row, self.rows.folder)
                 self.reader.tools(row)
                 self.reader.check_nothing_is_lost(row, messages)
@@ -131,7 +131,7 @@ class Table:
                 kept.append(index)
             except BadRow as error:
                 if len(problems) < _ROWS_NAMED:
-                    problems.append(f"{self.rows.where(index)}: {error}")
+                    problems.append(f"{self.rows.location(index)}: {error}")
         if problems and (self._args.bad_answers != "drop" or not kept):
             count = f"{len(self.rows) - len(kept):,} of {len(self.rows):,} rows have an answer that cannot be scored."
             advice = 'Mend them, or set env.args.bad_answers = "drop" to leave them out.' if kept else ""
@@ -145,5 +145,5 @@ class Table:
         check_answer(answer, exactly=self._math is None)
         if self._math:
             self._math.expected(answer)
-            if self.rows.untyped:
+            if self.rows.all_strings:
                 self._math.check_unambiguous(answer)

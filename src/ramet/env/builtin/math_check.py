@@ -1,14 +1,17 @@
-"""The `math` reward: finds the final answer of a row and of a reply, and compares their values by math-verify."""
+"""The `math` reward: finds the final answer of a row and of a reply, and compares their values by math-verify.
 
+Tells a reply that has the right value only because it leaves the question's own calculation undone.
+"""
+
+import math
 import re
 import threading
 from functools import lru_cache
 from typing import Any
 
-from ramet.data.values import BadRow, brief
-from ramet.env.builtin.extras import import_extra
+from ramet.data.values import BadRow, short_json
+from ramet.env.builtin.config import import_extra
 from ramet.env.builtin.math_notation import Answer, decimal_comma_reading, read_answer, with_plain_numbers, words_in
-from ramet.env.builtin.math_unsolved import is_unsolved
 
 _SECONDS_PER_STEP = 5
 _LONGEST_ANSWER = 4000
@@ -48,16 +51,16 @@ class MathCheck:
     def expected(self, cell: str) -> Answer:
         """Find the final answer in a row's cell. A cell that has none, or leaves it in doubt, raises `BadRow`."""
         if _NO_VALUE.fullmatch(cell):
-            raise BadRow(f"the answer {brief(cell)} stands for a missing value.")
+            raise BadRow(f"the answer {short_json(cell)} stands for a missing value.")
         if _SPREADSHEET_DATE.fullmatch(cell):
-            raise BadRow(f"the answer {brief(cell)} looks like a value that a spreadsheet has turned into a date.")
+            raise BadRow(f"the answer {short_json(cell)} looks like a value that a spreadsheet has turned into a date.")
         if _BRACKETED_AMOUNT.fullmatch(with_plain_numbers(cell)):
             amount = re.sub(r"[()]", "", cell).strip()
-            raise BadRow(f"the answer {brief(cell)} may be {amount}, or -{amount} as in accounts.")
+            raise BadRow(f"the answer {short_json(cell)} may be {amount}, or -{amount} as in accounts.")
         if re.fullmatch(r"[\d.,]+-|-?\d+(?:\.\d+){2,}|[$€£]?[\d.]+[KMB]", cell):
-            raise BadRow(f"the answer {brief(cell)} can be read in more than one way. Write it as a plain number.")
+            raise BadRow(f"the answer {short_json(cell)} can be read in more than one way. Write it as a plain number.")
         if _NUMBER_IN_WORDS.fullmatch(cell) and not read_answer(cell).formulas:
-            raise BadRow(f"the answer {brief(cell)} is a number in words. Write it in digits.")
+            raise BadRow(f"the answer {short_json(cell)} is a number in words. Write it in digits.")
         if marked := self._marked_answer(cell):
             return read_answer(marked)
         final = _ANNOUNCEMENT.split(cell)[-1].strip()
@@ -69,19 +72,23 @@ class MathCheck:
             answer = read_answer(_without_lead_in(_last_sentence(final)))
             is_in_doubt = not answer.formulas or len(words_in(answer.formulas[0])) > 1
         if is_in_doubt:
-            raise BadRow(f"the answer {brief(cell)} has no one final value. Put that in \\boxed{{}}.")
+            raise BadRow(f"the answer {short_json(cell)} has no one final value. Put that in \\boxed{{}}.")
         return answer
 
     @staticmethod
     def check_unambiguous(cell: str) -> None:
         """For a spreadsheet's cell, where a comma between digits is as likely to be a decimal comma as a list."""
         if re.fullmatch(r"\(\d{1,3}(?:,\d{3})+(?:\.\d+)?\)", cell):
-            raise BadRow(f"the answer {brief(cell)} may be a point, or negative. Write -{cell[1:-1]}, or add a space.")
+            raise BadRow(
+                f"the answer {short_json(cell)} may be a point, or negative. Write -{cell[1:-1]}, or add a space."
+            )
         if re.fullmatch(r"-?[1-9]\d?(?:,\d\d)+,\d{3}(?:\.\d+)?", cell):
-            raise BadRow(f"the answer {brief(cell)} may be one number, or a list. Leave out the commas, or add spaces.")
+            raise BadRow(
+                f"the answer {short_json(cell)} may be one number, or a list. Leave out the commas, or add spaces."
+            )
         if decimal := decimal_comma_reading(with_plain_numbers(cell.strip("$€£ "))):
             raise BadRow(
-                f"the answer {brief(cell)} may have a decimal comma, or be a list. "
+                f"the answer {short_json(cell)} may have a decimal comma, or be a list. "
                 f"Write {decimal}, or {cell.replace(',', ', ')}."
             )
 
@@ -179,3 +186,37 @@ def _ends_with(sentence: str, words: str) -> bool:
     """Tell whether a sentence such as "So she walks east" ends in the words, and neither denies nor hedges them."""
     ending = re.search(rf"(?<![\w.-])\**{re.escape(words)}\W*$", sentence, re.IGNORECASE)
     return ending is not None and not re.search(r"\b(?:not|or|and)\b|n't", sentence[: ending.start()][-20:])
+
+
+_NUMBER = r"\d*\.?\d+"
+_FRACTION = re.compile(r"\\[dt]?frac\s*(\{[^{}]*\}|\d)\s*(\{[^{}]*\}|\d)")
+_SPELLINGS = {
+    r"\*\*": "^",
+    r"\\times|\\cdot|[\u00d7\u00b7]|(?<=\d)\s*x\s*(?=\d)": "*",
+    r"\\div|\u00f7": "/",
+    r"\u221a": r"\\sqrt",
+    r"\u2212": "-",
+    r"\\left|\\right|\\[,;:! ()\[\]]|[\s{}()$]|(?<=\d),(?=\d{3})": "",
+}
+_OPERATION = re.compile(r".[-+*/^!]|sqrt|binom|log|sin|cos|tan")
+
+
+def is_unsolved(given: str, expected: str, question: str) -> bool:
+    """Tell whether `given` is a calculation that the question spells out, or a mere sum or product for a number."""
+    given, expected = (re.sub(r"^[a-zA-Z]=", "", _bare(formula)) for formula in (given, expected))
+    if sorted(given) == sorted(expected) or not _OPERATION.search(given):
+        return False
+    fraction = re.fullmatch(r"-?(\d{1,100})/(\d{1,100})", given)
+    if fraction and math.gcd(int(fraction[1]), int(fraction[2])) == 1 and int(fraction[2]) != 1:
+        return False  # A fraction in lowest terms is a finished answer, wherever else it appears.
+    if re.fullmatch(rf"-?{_NUMBER}", expected) and re.fullmatch(r"-?[\d.]+(?:[-+*]-?[\d.]+)+", given):
+        return True
+    return re.search(rf"(?<!\d){re.escape(given)}(?!\d)", _bare(question)) is not None
+
+
+def _bare(text: str) -> str:
+    """Spell each operation in one way, with no spaces or brackets."""
+    text = _FRACTION.sub(r"\1/\2", text)
+    for spellings, sign in _SPELLINGS.items():
+        text = re.sub(spellings, sign, text)
+    return text

@@ -7,24 +7,24 @@ from string import ascii_uppercase
 from typing import Any
 
 from ramet.data.column_names import (
+    CHOICE_COLUMN,
     CONTEXT_COLUMNS,
-    ONE_CHOICE,
     OTHER_IMAGE_COLUMNS,
     PROMPT_COLUMNS,
     SYSTEM_COLUMNS,
     TAG_OR_CONTEXT_COLUMNS,
     TOOL_COLUMNS,
+    adds_nothing_to_prompt,
+    canonical_names,
     is_blank,
-    is_only_quoted,
     is_repeated_in,
     is_tag,
-    meanings,
-    normalized,
+    snake_case,
 )
-from ramet.data.images import IMAGE_COLUMNS, place_images
+from ramet.data.conversations import IMAGE_COLUMNS, place_images
 from ramet.data.messages import as_text, canonical_messages, holds_messages, with_system_prompt
 from ramet.data.tools import canonical_tools
-from ramet.data.values import BadRow, brief, parsed
+from ramet.data.values import BadRow, parse_cell, short_json
 from ramet.env.builtin.config import DatasetArgs
 from ramet.rollouts import Message, Task
 
@@ -47,7 +47,7 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     columns = list(columns)
     if name in columns:
         return name
-    return next((column for column in columns if normalized(column) == normalized(name)), None)
+    return next((column for column in columns if snake_case(column) == snake_case(name)), None)
 
 
 def cell_at(row: Task, path: str) -> Any:
@@ -59,19 +59,19 @@ def cell_at(row: Task, path: str) -> Any:
         return None
     inner = row[column]
     if isinstance(inner, str) and inner.lstrip().startswith("{"):
-        inner = parsed(inner, f"the column {column!r}")
+        inner = parse_cell(inner, f"the column {column!r}")
     return cell_at(inner, rest) if isinstance(inner, dict) else None
 
 
 class PromptReader:
     """Knows which of a table's columns plays which role."""
 
-    def __init__(self, args: DatasetArgs, columns: list[str], untyped: bool = False) -> None:
+    def __init__(self, args: DatasetArgs, columns: list[str], all_strings: bool = False) -> None:
         self._args = args
-        self._untyped = untyped
+        self._untyped = all_strings
         named = args.columns.named
-        spoken_for = {normalized(column) for column in [*named.values(), *args.columns.ignore]}
-        free = [column for column in columns if normalized(column) not in spoken_for]
+        spoken_for = {snake_case(column) for column in [*named.values(), *args.columns.ignore]}
+        free = [column for column in columns if snake_case(column) not in spoken_for]
         usual = USUAL_COLUMNS | (_DETECTED_COLUMNS if args.columns.detect else {})
         self.paths = dict(named)
         """By role, the column or the dotted path that holds it."""
@@ -83,14 +83,14 @@ class PromptReader:
         if args.columns.images is False:
             bearing -= set(OTHER_IMAGE_COLUMNS)
         unused = [column for column in free if column not in self.paths.values() and args.columns.detect]
-        self._unused = {column: name for column, name in meanings(unused).items() if name in bearing}
+        self._unused = {column: name for column, name in canonical_names(unused).items() if name in bearing}
         self._has_agents = "agent_name" in unused
 
     def pass_over_a_copied_input(self, rows: Iterable[Task]) -> None:
         """Stop using an `input` that was found by its name, if every row's prompt already quotes it."""
         if "input" not in self.paths or self._args.columns.input is not None:
             return
-        if all(is_only_quoted(self.cell(row, "input"), self.cell(row, "prompt")) for row in rows):
+        if all(adds_nothing_to_prompt(self.cell(row, "input"), self.cell(row, "prompt")) for row in rows):
             del self.paths["input"]
 
     def cell(self, row: Task, role: str) -> Any:
@@ -150,15 +150,16 @@ class PromptReader:
                 continue
             if name in _OTHER_PARTS and is_repeated_in(self.cell(row, "prompt"), str(value)):
                 continue
-            if not is_only_quoted(value, messages):
+            if not adds_nothing_to_prompt(value, messages):
                 raise BadRow(
                     f"the column {column!r} bears on the prompt, and the model would not see it. "
                     f'{_how_to_use(column, name)} To leave it out, set env.args.columns.ignore = ["{column}"].'
                 )
         if self._has_agents and row.get("agent_name") not in (None, "", "single_turn_agent"):
             raise BadRow(
-                f"the column 'agent_name' asks for the agent {brief(row['agent_name'])}, and an episode of `dataset` "
-                'is one reply. Write an environment, or set env.args.columns.ignore = ["agent_name"].'
+                f"the column 'agent_name' asks for the agent {short_json(row['agent_name'])}, "
+                "and an episode of `dataset` is one reply. "
+                'Write an environment, or set env.args.columns.ignore = ["agent_name"].'
             )
 
     def _with_input(self, text: str, row: Task) -> str:
@@ -176,7 +177,7 @@ def _listed_choices(choices: Any, answer: Any, what: str) -> str:
     """Write one choice to a line. They get letters if they have none, and the answer is a letter."""
     if isinstance(choices, str) and not choices.lstrip().startswith(("[", "{")):
         return choices
-    choices = parsed(choices, what)
+    choices = parse_cell(choices, what)
     if isinstance(choices, dict):
         is_arc = choices.keys() == {"label", "text"}
         pairs = zip(choices["label"], choices["text"], strict=False) if is_arc else choices.items()
@@ -185,7 +186,7 @@ def _listed_choices(choices: Any, answer: Any, what: str) -> str:
     if answer is None or str(answer) in texts or re.match(r"\(?A[).:]", texts[0]):
         return "\n".join(texts)
     if answer not in list(ascii_uppercase[: len(texts)]):
-        raise BadRow(f"the answer {brief(answer)} must be one of the choices in {what}, or its letter, from A.")
+        raise BadRow(f"the answer {short_json(answer)} must be one of the choices in {what}, or its letter, from A.")
     return "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, texts, strict=False))
 
 
@@ -193,6 +194,6 @@ def _how_to_use(column: str, name: str) -> str:
     roles = {"system": SYSTEM_COLUMNS, "tools": TOOL_COLUMNS, "images": OTHER_IMAGE_COLUMNS}
     roles["input"] = (*CONTEXT_COLUMNS, *_OTHER_QUESTIONS, *_OTHER_PARTS)
     role = "choices" if _CHOICES.fullmatch(name) else next((role for role in roles if name in roles[role]), None)
-    if role is None or name == ONE_CHOICE:
+    if role is None or name == CHOICE_COLUMN:
         return "To use it, put it into the prompt's text or messages."
     return f'To use it, set env.args.columns.{role} = "{column}".'

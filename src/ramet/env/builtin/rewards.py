@@ -1,18 +1,71 @@
-"""A weighted list of reward functions, each called in the way that its signature asks for."""
+"""A row's expected answer, and the text of a reply that is compared with it.
+
+A weighted list of reward functions, each called in the way that its signature asks for.
+"""
 
 import inspect
+import math
+import re
+import unicodedata
 from collections.abc import Awaitable, Callable, Sized
 from copy import deepcopy
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NoReturn
 
-from ramet.env.builtin.answers import final_text, same_text
+from ramet.data.messages import as_text
+from ramet.data.values import BadRow, short_json
 from ramet.env.builtin.config import ANSWER_CHECKS, RewardConfig
 from ramet.env.builtin.math_check import MathCheck
-from ramet.env.results import BadReward, checked_result
+from ramet.env.validation import BadReward, checked_result
 from ramet.errors import UserError
 from ramet.rollouts import Message, Reply, Result, Task
-from ramet.user_code import import_object
+from ramet.system.user_code import import_object
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/[A-Z]|NV|[A-Z/0]+[!?]|#{3,})|Err:\d+")
+_SPELLED_LIST_OF_ONE = re.compile(r"""\[\s*(?:("(?:[^"\\]|\\.)*")|'([^'\\]*)')\s*\]""")
+_WORKED_SOLUTION = re.compile(r"\S\s*\n####[ \t]*\S+$|\w\s.*\\boxed", re.DOTALL)
+
+
+def answer_text(value: Any, what: str, exactly: bool) -> str:
+    """Return a cell's answer as text. `exactly` says that it will be compared by its spelling, not by its value."""
+    if isinstance(value, list):
+        if len(value) != 1:
+            raise BadRow(
+                f"{what} lists {len(value)} answers, which may be alternatives or parts of one. "
+                "Write one answer, or score the list with a reward function of your own."
+            )
+        value = value[0]
+    if isinstance(value, float) and math.isfinite(value) and not exactly:  # 1.50 has lost its spelling
+        return format(Decimal(repr(value)), "f")
+    text = as_text(value, what).strip()
+    if not exactly and (listed := _SPELLED_LIST_OF_ONE.fullmatch(text)):  # as a CSV file holds ["4"]
+        return listed[2] if listed[1] is None else listed[1][1:-1].replace("\\\\", "\\")
+    return text
+
+
+def check_answer(text: str, exactly: bool) -> None:
+    """Raise `BadRow` for an answer that no right reply would match."""
+    if not text:
+        raise BadRow("the answer is empty.")
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise BadRow(f"the answer {short_json(text)} is a spreadsheet's error.")
+    if exactly and _WORKED_SOLUTION.search(text):
+        raise BadRow(
+            f"the answer {short_json(text)} is a worked solution, which `exact` would want word for word. "
+            'To compare its final answer, set env.args.reward = "math".'
+        )
+
+
+def same_text(answer: str, text: str) -> bool:
+    """The `exact` reward. How a line ends, and how an accent is encoded, are not differences in the text."""
+    return unicodedata.normalize("NFC", answer).splitlines() == unicodedata.normalize("NFC", text).splitlines()
+
+
+def final_text(reply: Reply) -> str:
+    """Without the reasoning, where wrong answers are tried out too."""
+    return (reply.message.get("content") or "").strip()
+
 
 _TRL_BATCHES = {"prompts", "completions", "completion_ids"}
 _TRL_EXTRAS = {"trainer_state", "log_metric", "log_extra"}

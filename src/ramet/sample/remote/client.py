@@ -12,10 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from ramet.errors import RunError
 from ramet.records import Completion, Image, Load, Request
 from ramet.sample.remote import token_format
-from ramet.sample.remote.token_format import Json, Needs
+from ramet.sample.remote.token_format import ExtraOutputs, Json
+from ramet.web.client import HttpClient, Retriable, is_retriable, seconds_to_wait
 from ramet.web.config import Credentials
-from ramet.web.connections import Connections
-from ramet.web.retries import Retriable, is_retriable, seconds_to_wait
 
 T = TypeVar("T")
 
@@ -34,8 +33,8 @@ class NotServed(RunError):
     pass
 
 
-class Served(NamedTuple):
-    vllm: bool
+class ServerInfo(NamedTuple):
+    is_vllm: bool
     seq_len: int | None
 
 
@@ -49,7 +48,7 @@ class EngineClient:
     def __init__(self, url: str, credentials: Credentials, timeout: float, proxies: bool = True) -> None:
         self.url = url
         self._timeout = timeout
-        self._connections = Connections(credentials, proxies)
+        self._connections = HttpClient(credentials, proxies)
         self._deadlines: set[asyncio.Timeout] = set()
         self._known_as_vllm = False
 
@@ -62,15 +61,15 @@ class EngineClient:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    async def check(self, timeout: float) -> Served:
-        def read(response: httpx.Response) -> Served:
+    async def check(self, timeout: float) -> ServerInfo:
+        def read(response: httpx.Response) -> ServerInfo:
             base = next(model for model in response.json()["data"] if not model.get("parent"))
-            return Served(base["owned_by"] != "ramet", base.get("max_model_len"))
+            return ServerInfo(base["owned_by"] != "ramet", base.get("max_model_len"))
 
         await self._call("GET", "/health", None, str, timeout)
-        served = await self._call("GET", "/v1/models", None, read, timeout)
-        self._known_as_vllm = served.vllm
-        return served
+        server_info = await self._call("GET", "/v1/models", None, read, timeout)
+        self._known_as_vllm = server_info.is_vllm
+        return server_info
 
     async def load(self, timeout: float) -> Load:
         def read(response: httpx.Response) -> Load:
@@ -81,7 +80,7 @@ class EngineClient:
 
         return await self._call("GET", "/metrics", None, read, timeout)
 
-    async def generate(self, request: Request, needs: Needs, **fields: Any) -> Completion:
+    async def generate(self, request: Request, needs: ExtraOutputs, **fields: Any) -> Completion:
         body = token_format.generate_body(request, needs) | fields
         return await self._generate(
             body, request.images, lambda answer: token_format.read_choice(answer, request, needs)
@@ -109,7 +108,7 @@ class EngineClient:
             "GET", "/weight_info", None, lambda response: response.json()["weight_version"], timeout
         )
 
-    async def command(self, path: str, body: Json | None, timeout: float) -> None:
+    async def post(self, path: str, body: Json | None, timeout: float) -> None:
         await self._call("POST", path, body, str, timeout)
 
     async def _generate(self, body: Json, images: Sequence[Image], read: Callable[[Json], T]) -> T:

@@ -1,4 +1,6 @@
-"""Several engines as one `Sampler`.
+"""How long a pool of engines had too little to do.
+
+Several engines as one `Sampler`.
 
 A task per engine checks its health. One that fails a check or a call leaves, and its requests are sent to another.
 Once it passes again, it is given the current weights, and only then requests. So whichever engine answers a request
@@ -11,6 +13,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import NoReturn
@@ -18,12 +21,35 @@ from typing import NoReturn
 from ramet.errors import RunError
 from ramet.records import Completion, Load, Metrics, Request, Watched
 from ramet.sample.config import InferenceConfig
-from ramet.sample.remote.base_check import BaseCheck
+from ramet.sample.remote.base_weights_check import BaseWeightsCheck
 from ramet.sample.remote.client import EngineFailed, EngineSilent, NotServed
-from ramet.sample.remote.idleness import Idleness
-from ramet.sample.remote.member import Courier, Loader, Member
+from ramet.sample.remote.engine_state import EngineState, WeightLoader, WeightTransport
 from ramet.sample.remote.router import Router
-from ramet.sample.remote.token_format import Needs
+from ramet.sample.remote.token_format import ExtraOutputs
+
+BUSY_SHARE = 0.25
+"""A step of a few requests takes about as long as one of many. Below this share of the peak, engines count as idle."""
+
+
+class Idleness:
+    def __init__(self) -> None:
+        self._open = self._peak = 0
+        self._total, self._since = 0.0, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return self._total + (self._open <= BUSY_SHARE * self._peak) * (time.monotonic() - self._since)
+
+    def count(self, requests: int) -> None:
+        """Positive for those that open, and negative for those that close."""
+        self._total, self._since = self.seconds, time.monotonic()
+        self._open += requests
+        self._peak = max(self._peak, self._open)
+
+    def forget_peak(self) -> None:
+        self.count(0)
+        self._peak = self._open
+
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +59,18 @@ RECHECK_SECONDS = 0.5
 MIN_CHECK_TIMEOUT = 5.0
 PAUSE_SECONDS = 300
 """A pause waits for one forward pass. The other engines stand still meanwhile."""
-_PROBE = Request([0], max_tokens=7, top_k=1, record_kept=False)
+_PROBE = Request([0], max_tokens=7, top_k=1, return_sampling_mask=False)
 
 
 class EnginePool(Watched):
     def __init__(
         self,
-        members: Sequence[Member],
-        courier: Courier,
+        members: Sequence[EngineState],
+        courier: WeightTransport,
         config: InferenceConfig,
-        needs: Needs,
+        needs: ExtraOutputs,
         seq_len: int,
-        base_check: BaseCheck | None = None,
+        base_check: BaseWeightsCheck | None = None,
     ) -> None:
         self.members, self._courier, self._config, self._needs, self._seq_len = members, courier, config, needs, seq_len
         self._base_check = base_check
@@ -66,32 +92,34 @@ class EnginePool(Watched):
 
     def waits(self) -> list[str]:
         deadline = f"(inference.ready_timeout is {self._config.ready_timeout:g} s)"
-        absent = [member.number for member in self.members if not member.served]
-        behind = [member.number for member in self.members if member.served and member.version != self._version]
+        absent = [member.number for member in self.members if not member.server_info]
+        behind = [member.number for member in self.members if member.server_info and member.version != self._version]
         awaited = {"answer": absent, f"take version {self._version}": behind}
         return [f"Requests wait for the engines {who} to {what} {deadline}." for what, who in awaited.items() if who]
 
-    async def watch(self, member: Member) -> None:
+    async def watch(self, member: EngineState) -> None:
         """Run this for each member, as long as the pool is in use."""
         with self._failing_later():
             await self._watch(member)
 
-    async def _watch(self, member: Member) -> NoReturn:
+    async def _watch(self, member: EngineState) -> NoReturn:
         while True:
             member.lost.clear()
             member.client.url = await member.site.url()
-            await member.site.note_check(await self._check(member))
-            if member.served and member.version is None and self._version is not None:
+            await member.site.record_health_check(await self._check(member))
+            if member.server_info and member.version is None and self._version is not None:
                 async with self._updating:
-                    await self._update([member] if member.served and member.version is None else [])
+                    await self._update([member] if member.server_info and member.version is None else [])
             if member.version is None:
                 await asyncio.sleep(RECHECK_SECONDS)
             else:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(member.lost.wait(), self._config.health_interval)
 
-    async def ready(self, count: int) -> None:
-        await self._until(lambda: sum(bool(member.served) for member in self.members) >= count, "the engines to start")
+    async def wait_until_ready(self, count: int) -> None:
+        await self._until(
+            lambda: sum(bool(member.server_info) for member in self.members) >= count, "the engines to start"
+        )
 
     async def sample(self, request: Request) -> Completion:
         self._idleness.count(+1)
@@ -113,7 +141,7 @@ class EnginePool(Watched):
         self._router.release(episode_id)
 
     async def load(self) -> Load:
-        async def refresh(member: Member) -> None:
+        async def refresh(member: EngineState) -> None:
             with contextlib.suppress(EngineFailed, RunError):  # the health check decides who is down
                 earlier, member.load = member.load, await member.client.load(MIN_CHECK_TIMEOUT)
                 self._preemptions += max(0, member.load.preemptions - earlier.preemptions)
@@ -133,7 +161,7 @@ class EnginePool(Watched):
                 if self._base_check and not all(member.probed for member in self.members):
                     await self._base_check.score_with_the_trainer()
                 self._version, self._publishing = version, True
-                await self._update([member for member in self.members if member.served])
+                await self._update([member for member in self.members if member.server_info])
             self._publishing = False
             self._announce()
 
@@ -145,7 +173,7 @@ class EnginePool(Watched):
             self._fatal = self._fatal or failure
             self._announce()
 
-    async def _generate(self, member: Member, request: Request) -> Completion:
+    async def _generate(self, member: EngineState, request: Request) -> Completion:
         version = member.version
         assert version is not None
         adapter = {"model": member.adapters[-1]} if member.adapters else {}
@@ -165,35 +193,35 @@ class EnginePool(Watched):
         completion.engine = member.number
         return completion
 
-    async def _check(self, member: Member) -> bool:
+    async def _check(self, member: EngineState) -> bool:
         try:
-            served = await member.client.check(self._check_timeout)
+            server_info = await member.client.check(self._check_timeout)
         except EngineFailed as failure:
             self._leave(member, failure)
             return False
-        if served.seq_len and served.seq_len < self._seq_len:
+        if server_info.seq_len and server_info.seq_len < self._seq_len:
             place = member.client.url
-            raise RunError(f"The engine at {place} takes {served.seq_len} tokens, and seq_len is {self._seq_len}.")
-        member.served = served
+            raise RunError(f"The engine at {place} takes {server_info.seq_len} tokens, and seq_len is {self._seq_len}.")
+        member.server_info = server_info
         self._announce()
         return True
 
-    async def _update(self, members: list[Member]) -> None:
+    async def _update(self, members: list[EngineState]) -> None:
         label, timeout = str(self._version), self._config.ready_timeout
         departures = {member: member.departures for member in members}
 
-        async def pause(member: Member) -> None:
+        async def pause(member: EngineState) -> None:
             try:
-                await member.client.command("/pause?mode=keep&clear_cache=false", None, min(timeout, PAUSE_SECONDS))
+                await member.client.post("/pause?mode=keep&clear_cache=false", None, min(timeout, PAUSE_SECONDS))
             except EngineSilent:
-                await member.site.give_up()
+                await member.site.terminate()
                 raise
 
-        async def resume(member: Member) -> None:
-            await member.client.command("/update_weight_version", {"new_version": label}, timeout)
+        async def resume(member: EngineState) -> None:
+            await member.client.post("/update_weight_version", {"new_version": label}, timeout)
             if (acknowledged := await member.client.version(timeout)) != label:
                 raise EngineFailed(f"it reports version {acknowledged}, and was sent {label}")
-            await member.client.command("/resume", None, timeout)
+            await member.client.post("/resume", None, timeout)
             await self._probe(member)
             if member not in survivors():
                 return
@@ -202,31 +230,34 @@ class EnginePool(Watched):
             member.version, member.failed_updates = self._version, 0
             self._router.join(member.number)
 
-        def survivors() -> list[Member]:
+        def survivors() -> list[EngineState]:
             """One that left meanwhile is none, even if it is back: it may be another process."""
-            return [member for member in members if member.served and member.departures == departures[member]]
+            return [member for member in members if member.server_info and member.departures == departures[member]]
 
         await self._call_all(members, pause)
         if paused := survivors():
-            async with self._courier.shipment(paused) as load:
+            async with self._courier.transfer(paused) as load:
                 if load is None:
                     return
                 await self._call_all(paused, load)
             await self._call_all(survivors(), resume)
             self._announce()
 
-    async def _probe(self, member: Member) -> None:
+    async def _probe(self, member: EngineState) -> None:
         """Check once, after its first update, that an engine gives the trainer's probabilities."""
-        if not member.served or member.probed:
+        if not member.server_info or member.probed:
             return
         # A token that is the only one kept has probability 1, unless vLLM reports the model's raw probabilities.
-        if member.served.vllm and median((await member.client.generate(_PROBE, Needs())).logprobs) < -1e-6:
+        if (
+            member.server_info.is_vllm
+            and median((await member.client.generate(_PROBE, ExtraOutputs())).logprobs) < -1e-6
+        ):
             raise RunError(f"Start the vLLM at {member.client.url} with --logprobs-mode processed_logprobs.")
         if self._base_check:
             await self._base_check.refuse_another_base(member)
         member.probed = True
 
-    async def _call_all(self, members: list[Member], call: Loader) -> None:
+    async def _call_all(self, members: list[EngineState], call: WeightLoader) -> None:
         outcomes = await asyncio.gather(*map(call, members), return_exceptions=True)
         for member, outcome in zip(members, outcomes, strict=True):
             if isinstance(outcome, EngineFailed):
@@ -237,12 +268,12 @@ class EnginePool(Watched):
             elif outcome:
                 raise outcome
 
-    def _leave(self, member: Member, why: EngineFailed) -> None:
+    def _leave(self, member: EngineState, why: EngineFailed) -> None:
         self._last_failure = f"engine {member.number} at {member.client.url} failed: {why}"
-        if member.served:
+        if member.server_info:
             logger.warning("Engine %d at %s has left: %s.", member.number, member.client.url, why)
             member.departures += 1
-        member.served, member.version, member.adapters = None, None, []
+        member.server_info, member.version, member.adapters = None, None, []
         self._router.leave(member.number)
         member.client.abandon_calls()
         member.lost.set()

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.chat.renderer import Renderer
-from ramet.concurrently import together
 from ramet.errors import RunError
 from ramet.records import Completion, Request, Sample
 from ramet.sample.remote.client import EngineClient, EngineFailed
-from ramet.sample.remote.token_format import Needs
+from ramet.sample.remote.token_format import ExtraOutputs
+from ramet.system.concurrency import gather_or_cancel
+from ramet.web.client import Retrier
 from ramet.web.config import EndpointConfig, server_root
-from ramet.web.retries import Retrier
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class RemoteTeacher:
         return theirs.token_ids == policy.tokenizer.encode(text, add_special_tokens=False)
 
     async def sample(self, request: Request) -> Completion:
-        completion = await self._retried(lambda: self._client.generate(request, Needs(), model=self.name))
+        completion = await self._retried(lambda: self._client.generate(request, ExtraOutputs(), model=self.name))
         completion.versions = []  # they are not the policy's
         return completion
 
@@ -51,7 +51,7 @@ class RemoteTeacher:
         pass
 
     async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
-        return await together(map(self._score, samples))
+        return await gather_or_cancel(map(self._score, samples))
 
     async def _score(self, sample: Sample) -> NDArray[np.float32]:
         tokens = sample.token_ids.tolist()

@@ -15,18 +15,18 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Needs:
+class ExtraOutputs:
     """What the trainer needs with a completion, beside its tokens and their log-probabilities."""
 
-    kept_sets: bool = False
+    sampling_mask: bool = False
     routed_blocks: tuple[int, ...] = ()
     """With router replay, the numbers of the blocks that have experts."""
 
 
-def generate_body(request: Request, needs: Needs) -> Json:
+def generate_body(request: Request, needs: ExtraOutputs) -> Json:
     """Every field is given, so that no default of the server or of the checkpoint applies."""
     # A vLLM that returns kept sets refuses temperature 0. Keeping one token is the same.
-    by_top_k = needs.kept_sets and request.temperature == 0
+    by_top_k = needs.sampling_mask and request.temperature == 0
     params = {
         "n": 1,
         "max_tokens": request.max_tokens,
@@ -49,7 +49,7 @@ def generate_body(request: Request, needs: Needs) -> Json:
     body = {
         "token_ids": request.prompt_ids,
         "sampling_params": params,
-        "return_sampling_mask": needs.kept_sets and request.record_kept,
+        "return_sampling_mask": needs.sampling_mask and request.return_sampling_mask,
         "return_routed_experts": bool(needs.routed_blocks),
     }
     if body["return_sampling_mask"]:
@@ -57,7 +57,7 @@ def generate_body(request: Request, needs: Needs) -> Json:
     return body
 
 
-def read_choice(answer: Json, request: Request, needs: Needs) -> Completion:
+def read_choice(answer: Json, request: Request, needs: ExtraOutputs) -> Completion:
     """Raises `ValueError`, `LookupError` or `TypeError` for anything but a whole reply."""
     choice = answer["choices"][0]
     tokens, logprobs = choice["token_ids"], [float(entry["logprob"]) for entry in choice["logprobs"]["content"]]
@@ -66,13 +66,13 @@ def read_choice(answer: Json, request: Request, needs: Needs) -> Completion:
     labels = [span["version"] for span in choice.get("weight_versions") or ()]
     versions = list(dict.fromkeys(int(label) if label.isdecimal() else -1 for label in labels))
     completion = Completion(tokens, logprobs, versions, choice["finish_reason"])
-    if needs.kept_sets and request.record_kept and (request.top_p < 1 or request.top_k):
+    if needs.sampling_mask and request.return_sampling_mask and (request.top_p < 1 or request.top_k):
         if len(sets := choice.get("sampling_mask") or ()) != len(tokens):
             raise RunError(
                 "Training with top_p or top_k needs the sets that were kept, and the engine does not return them. "
                 "Start vLLM with --return-sampling-mask, or sample without top_p and top_k."
             )
-        completion.kept = list(map(sampling_masks.from_json, sets, tokens))
+        completion.sampling_mask = list(map(sampling_masks.from_json, sets, tokens))
     if needs.routed_blocks:
         if not choice.get("routed_experts"):
             raise RunError(

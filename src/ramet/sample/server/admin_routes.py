@@ -11,12 +11,12 @@ from fastapi.responses import JSONResponse
 from pydantic import AfterValidator, BaseModel, Field, RootModel
 
 from ramet.errors import UserError
-from ramet.sample.server.service import Service
-from ramet.web.api_error import ApiError
+from ramet.sample.server.served_model import ServedModel
 from ramet.web.bodies import read_request
-from ramet.weights.link import Meeting
+from ramet.web.serving import ApiError
+from ramet.weights.broadcast import Rendezvous
 
-AS_LOADED = -1
+UNLABELLED_VERSION = -1
 """The version of weights that nobody has labelled."""
 
 
@@ -65,42 +65,42 @@ class _Adapter(BaseModel):
 
 
 def version_label(version: int | None) -> str:
-    return "default" if version == AS_LOADED else str(version)
+    return "default" if version == UNLABELLED_VERSION else str(version)
 
 
-async def pause(service: Service, http: HttpRequest) -> Response:
+async def pause(service: ServedModel, http: HttpRequest) -> Response:
     if http.query_params.get("mode", "keep") != "keep":
         raise ApiError(400, "A pause keeps the requests in flight: mode must be keep.", "unsupported_parameter", "mode")
     await service.sampler.pause()
     return JSONResponse({"status": "paused"})
 
 
-async def resume(service: Service, http: HttpRequest) -> Response:
-    if not service.receiver.whole:
+async def resume(service: ServedModel, http: HttpRequest) -> Response:
+    if not service.receiver.weights_intact:
         raise ApiError(409, "A weight update broke off. Send another one first.")
     await service.sampler.resume()
     return JSONResponse({"status": "resumed"})
 
 
-async def collective_rpc(service: Service, http: HttpRequest) -> Response:
+async def collective_rpc(service: ServedModel, http: HttpRequest) -> Response:
     match (await read_request(http, _Rpc)).root.kwargs:
         case _Folder(weights_path=folder):
             await _update(service, partial(service.receiver.read_weights, Path(folder)))
         case _Membership() as given:
-            meeting = Meeting(given.host, given.port, given.number, given.size)
-            await _update(service, partial(service.receiver.receive, meeting, given.member))
+            rendezvous = Rendezvous(given.host, given.port, given.number, given.size)
+            await _update(service, partial(service.receiver.receive, rendezvous, given.member))
     service.adapters.clear()
     return JSONResponse({"results": [None]})
 
 
-async def load_lora_adapter(service: Service, http: HttpRequest) -> Response:
+async def load_lora_adapter(service: ServedModel, http: HttpRequest) -> Response:
     asked = await read_request(http, _Adapter)
     await _update(service, partial(service.receiver.read_adapter, Path(asked.lora_path)))
     service.adapters = [*(name for name in service.adapters if name != asked.lora_name), asked.lora_name]
     return JSONResponse({"status": "loaded"})
 
 
-async def unload_lora_adapter(service: Service, http: HttpRequest) -> Response:
+async def unload_lora_adapter(service: ServedModel, http: HttpRequest) -> Response:
     name = (await read_request(http, _Adapter)).lora_name
     if name not in service.adapters:
         raise ApiError(404, f"There is no adapter {name}.", "model_not_found", "lora_name")
@@ -112,27 +112,27 @@ async def unload_lora_adapter(service: Service, http: HttpRequest) -> Response:
     return JSONResponse({"status": "unloaded"})
 
 
-async def update_weight_version(service: Service, http: HttpRequest) -> Response:
+async def update_weight_version(service: ServedModel, http: HttpRequest) -> Response:
     label = (await read_request(http, _Version)).new_version
     await service.sampler.between_steps(partial(service.sampler.engine.publish, int(label)))
     return JSONResponse({"success": True, "new_version": label})
 
 
-async def weight_info(service: Service, http: HttpRequest) -> Response:
+async def weight_info(service: ServedModel, http: HttpRequest) -> Response:
     return JSONResponse({"weight_version": version_label(service.sampler.engine.version)})
 
 
-async def _update(service: Service, change: Callable[[], None]) -> None:
+async def _update(service: ServedModel, change: Callable[[], None]) -> None:
     engine = service.sampler.engine
 
     def change_and_forget_the_cache() -> None:
         change()
-        engine.publish(AS_LOADED)
+        engine.publish(UNLABELLED_VERSION)
 
     try:
         await service.sampler.between_steps(change_and_forget_the_cache)
     except UserError as error:
         raise ApiError(400, str(error), "invalid_update") from None
     finally:
-        if not service.receiver.whole:
+        if not service.receiver.weights_intact:
             await service.sampler.pause()

@@ -9,17 +9,16 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, generate_latest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ramet.sample.config import KEY_VARIABLE
+from ramet.sample.config import API_KEY_VARIABLE
 from ramet.sample.server import admin_routes, chat_route, completions_route, token_routes
-from ramet.sample.server.service import Service
-from ramet.web.api_error import ApiError
+from ramet.sample.server.served_model import ServedModel
 from ramet.web.bodies import read_body
-from ramet.web.serving import bearer_key, json_app, while_connected
+from ramet.web.serving import ApiError, bearer_key, json_app, while_connected
 
-Handler = Callable[[Service, HttpRequest], Awaitable[Response]]
+Handler = Callable[[ServedModel, HttpRequest], Awaitable[Response]]
 
 
-def server_app(service: Service, key: str) -> FastAPI:
+def server_app(service: ServedModel, key: str) -> FastAPI:
     routes: dict[str, Handler] = {
         "GET /health": _health,
         "GET /metrics": _metrics,
@@ -48,17 +47,17 @@ def server_app(service: Service, key: str) -> FastAPI:
     return app
 
 
-def _bound(handler: Handler, service: Service) -> Callable[[HttpRequest], Awaitable[Response]]:
+def _bound(handler: Handler, service: ServedModel) -> Callable[[HttpRequest], Awaitable[Response]]:
     async def endpoint(http: HttpRequest) -> Response:
         return await handler(service, http)
 
     return endpoint
 
 
-def _for_its_client(answer: Callable[[Service, bytes], Awaitable[Response]]) -> Handler:
+def _for_its_client(answer: Callable[[ServedModel, bytes], Awaitable[Response]]) -> Handler:
     """Make a route whose work ends, at whatever stage, when its client leaves."""
 
-    async def handler(service: Service, http: HttpRequest) -> Response:
+    async def handler(service: ServedModel, http: HttpRequest) -> Response:
         body = await read_body(http)
         return await while_connected(http, answer(service, body))
 
@@ -83,23 +82,23 @@ class _Guard:
         return None
 
 
-async def _turned_off(service: Service, http: HttpRequest) -> Response:
-    why = f"A server without a key takes no updates. Start it with {KEY_VARIABLE} or server.api_key set."
+async def _turned_off(service: ServedModel, http: HttpRequest) -> Response:
+    why = f"A server without a key takes no updates. Start it with {API_KEY_VARIABLE} or server.api_key set."
     raise ApiError(403, why, "key_required")
 
 
-async def _health(service: Service, http: HttpRequest) -> Response:
+async def _health(service: ServedModel, http: HttpRequest) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-async def _models(service: Service, http: HttpRequest) -> Response:
+async def _models(service: ServedModel, http: HttpRequest) -> Response:
     shared = {"object": "model", "created": 0, "owned_by": "ramet", "max_model_len": service.seq_len}
     models: list[dict[str, object]] = [{"id": service.name, "parent": None}]
     models += [{"id": name, "parent": service.name} for name in service.adapters]
     return JSONResponse({"object": "list", "data": [shared | one for one in models]})
 
 
-async def _metrics(service: Service, http: HttpRequest) -> Response:
+async def _metrics(service: ServedModel, http: HttpRequest) -> Response:
     """Under vLLM's names, which dashboards and our own client read."""
     sampler, registry = service.sampler, CollectorRegistry()
     load, running = await sampler.load(), len(sampler.engine.scheduler.running)

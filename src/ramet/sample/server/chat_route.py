@@ -11,21 +11,24 @@ import httpx
 from fastapi import Response
 from pydantic import Field
 
-from ramet.chat.prompt_options import PromptOptions
-from ramet.concurrently import together
-from ramet.env import openai_format
-from ramet.env.openai_format import ChatRequest, Json, Unsupported, context_overflow
-from ramet.env.template_fields import refuse_unread
-from ramet.env.wire import Chat
+from ramet.chat.prompts import PromptOptions
 from ramet.errors import UserError
-from ramet.image_files import image_sources, is_web_url, with_data_urls
+from ramet.files.images import image_sources, is_web_url, with_data_urls
 from ramet.records import Completion, Request
-from ramet.rollouts import Message
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields, Service
+from ramet.rollouts import ChatCall, Message, check_template_fields
+from ramet.sample.server.served_model import (
+    MAX_TOP_LOGPROBS,
+    UNSUPPORTED_SAMPLING,
+    CacheSalt,
+    SamplingFields,
+    ServedModel,
+)
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
-from ramet.web.api_error import ApiError
-from ramet.web.bodies import json_response
-from ramet.web.pacing import on_a_thread, on_a_thread_if_large, paced
+from ramet.system.concurrency import gather_or_cancel
+from ramet.web import openai_format
+from ramet.web.bodies import json_response, on_a_thread, on_a_thread_if_large, paced
+from ramet.web.openai_format import ChatRequest, Json, Unsupported, context_overflow
+from ramet.web.serving import ApiError
 
 
 class _Asked(SamplingFields, ChatRequest):
@@ -46,13 +49,13 @@ class _Asked(SamplingFields, ChatRequest):
         return PromptOptions(template_args, add_generation_prompt=begins, continue_final_message=continues)
 
 
-async def chat_completions(service: Service, body: bytes) -> Response:
+async def chat_completions(service: ServedModel, body: bytes) -> Response:
     asked, chat = await on_a_thread_if_large(len(body), partial(_read, body))
     model = service.check_model(asked.model)
     tools = chat.tools or None
     options = asked.prompt_options(chat.template_args)
     try:
-        refuse_unread(chat.template_args, service.renderer.reads)
+        check_template_fields(chat.template_args, service.renderer.reads_argument)
         messages = await _with_images_fetched(chat.messages, service.image_hosts)
         render = partial(service.renderer.prompt, messages, tools, service.seq_len, options=options)
         # A file of a few bytes may be an image of many pixels.
@@ -62,13 +65,17 @@ async def chat_completions(service: Service, body: bytes) -> Response:
         raise ApiError(400, str(error), "invalid_value", "messages") from None
     if prompt is None:
         raise context_overflow(f"It is {service.seq_len} tokens, and the prompt has far more.")
-    more = {"top_logprobs": asked.top_logprobs or 0, "cache_salt": asked.cache_salt or "", "record_kept": False}
+    more = {
+        "top_logprobs": asked.top_logprobs or 0,
+        "cache_salt": asked.cache_salt or "",
+        "return_sampling_mask": False,
+    }
     requests = service.requests(prompt, asked, chat.max_completion_tokens, images=images, **more)
     service.check_size(requests, asked, chat.max_completion_tokens)
     if asked.stream:
         return EventStream(_chunks(service, asked, tools, requests, model))
     client = service.sampler.new_client()
-    jobs = await together(service.sampler.run(request, client=client) for request in requests)
+    jobs = await gather_or_cancel(service.sampler.run(request, client=client) for request in requests)
     replies = [service.renderer.reply(job.request, job.completion, tools) async for job in paced(jobs)]
     whole = openai_format.completion(asked, replies, model)
     for choice, job in zip(whole["choices"], jobs, strict=True):
@@ -76,9 +83,9 @@ async def chat_completions(service: Service, body: bytes) -> Response:
     return await json_response(whole)
 
 
-def _read(body: bytes) -> tuple[_Asked, Chat]:
+def _read(body: bytes) -> tuple[_Asked, ChatCall]:
     asked = _Asked.read(body)
-    return asked, asked.chat("", None)
+    return asked, asked.to_call("", None)
 
 
 async def _with_images_fetched(messages: list[Message], hosts: list[str]) -> list[Message]:
@@ -95,7 +102,7 @@ async def _with_images_fetched(messages: list[Message], hosts: list[str]) -> lis
 
 
 async def _chunks(
-    service: Service, asked: _Asked, tools: list[Json] | None, requests: list[Request], model: str
+    service: ServedModel, asked: _Asked, tools: list[Json] | None, requests: list[Request], model: str
 ) -> AsyncGenerator[Json]:
     header, renderer = openai_format.header("chat.completion.chunk", model), service.renderer
     sent: defaultdict[tuple[int, str], str] = defaultdict(str)
@@ -113,7 +120,7 @@ async def _chunks(
             elif asked.tool_choice == "none":  # the whole text is the content if it holds a call, and else it is parsed
                 message = {}
             else:
-                message = renderer.settled(request.prompt_ids, text_so_far(renderer, request, grown), tools)
+                message = renderer.parse_partial(request.prompt_ids, text_so_far(renderer, request, grown), tools)
             delta: Json = {}
             for key in ("reasoning_content", "content"):
                 if rest := _rest(message.get(key) or "", sent[grown.choice, key]):
@@ -134,7 +141,7 @@ def _rest(text: str, sent: str) -> str:
     return text.lstrip()[len(sent.lstrip()) :] if sent else text
 
 
-def _logprobs(service: Service, completion: Completion, span: slice) -> Json:
+def _logprobs(service: ServedModel, completion: Completion, span: slice) -> Json:
     def entry(token: int, logprob: float) -> Json:
         text = service.token_text(token)
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}

@@ -8,15 +8,20 @@ from typing import Annotated, Any
 from fastapi import Response
 from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag
 
-from ramet.concurrently import together
-from ramet.env.openai_format import Json, StreamOptions, Unsupported, header, refuse_unsupported, usage
 from ramet.records import Completion, Request
-from ramet.sample.fair_share import Client
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields, Service
+from ramet.sample.engine.scheduler import Client
+from ramet.sample.server.served_model import (
+    MAX_TOP_LOGPROBS,
+    UNSUPPORTED_SAMPLING,
+    CacheSalt,
+    SamplingFields,
+    ServedModel,
+)
 from ramet.sample.server.streaming import EventStream, growth, text_so_far
-from ramet.web.api_error import ApiError
-from ramet.web.bodies import Items, json_response, parse_request
-from ramet.web.pacing import paced
+from ramet.system.concurrency import gather_or_cancel
+from ramet.web.bodies import Items, json_response, paced, parse_request
+from ramet.web.openai_format import Json, StreamOptions, Unsupported, header, refuse_unsupported, usage
+from ramet.web.serving import ApiError
 
 MAX_CHOICES = 256
 _UNSUPPORTED: Unsupported = UNSUPPORTED_SAMPLING | {
@@ -58,7 +63,7 @@ class _Asked(SamplingFields):
     cache_salt: CacheSalt = None
 
 
-async def completions(service: Service, body: bytes) -> Response:
+async def completions(service: ServedModel, body: bytes) -> Response:
     asked = await parse_request(body, _Asked)
     refuse_unsupported(dict(asked), _UNSUPPORTED)
     if asked.stream and (asked.echo or asked.max_tokens == 0):
@@ -71,9 +76,9 @@ async def completions(service: Service, body: bytes) -> Response:
     if asked.stream:
         return EventStream(_chunks(service, asked, requests, head, prompt_tokens))
     client = service.sampler.new_client()
-    sampled = await together(_sample(service, request, client) for request in requests)
+    sampled = await gather_or_cancel(_sample(service, request, client) for request in requests)
     # The choices of one prompt share its echo.
-    echoes = await together(_echo(service, asked, group[0].prompt_ids, client) for group in groups)
+    echoes = await gather_or_cancel(_echo(service, asked, group[0].prompt_ids, client) for group in groups)
     choices = []
     async for index, request in paced(enumerate(requests)):
         echo = echoes[index // (asked.n or 1)]
@@ -82,13 +87,13 @@ async def completions(service: Service, body: bytes) -> Response:
     return await json_response(head | {"choices": choices, "usage": counts})
 
 
-async def _requests_by_prompt(service: Service, asked: _Asked) -> list[list[Request]]:
+async def _requests_by_prompt(service: ServedModel, asked: _Asked) -> list[list[Request]]:
     """Each prompt is checked before the next is tokenized."""
     given = asked.prompt
     prompts: list[Any] = given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
     if len(prompts) * (asked.n or 1) > MAX_CHOICES:
         raise ApiError(400, f"A request may ask for at most {MAX_CHOICES} choices.", "invalid_value", "prompt")
-    more = {"top_logprobs": asked.logprobs or 0, "cache_salt": asked.cache_salt or "", "record_kept": False}
+    more = {"top_logprobs": asked.logprobs or 0, "cache_salt": asked.cache_salt or "", "return_sampling_mask": False}
     groups = []
     async for prompt in paced(prompts):
         token_ids = await service.encode(prompt, asked.add_special_tokens) if isinstance(prompt, str) else prompt
@@ -96,11 +101,11 @@ async def _requests_by_prompt(service: Service, asked: _Asked) -> list[list[Requ
     return groups
 
 
-async def _sample(service: Service, request: Request, client: Client) -> Completion:
+async def _sample(service: ServedModel, request: Request, client: Client) -> Completion:
     return (await service.sampler.run(request, client=client)).completion if request.max_tokens else Completion()
 
 
-async def _echo(service: Service, asked: _Asked, prompt_ids: list[int], client: Client) -> list[float | None]:
+async def _echo(service: ServedModel, asked: _Asked, prompt_ids: list[int], client: Client) -> list[float | None]:
     """Return the log-probabilities of an echoed prompt, if they are asked for. Its first token has none."""
     if not asked.echo or asked.logprobs is None:
         return []
@@ -108,7 +113,7 @@ async def _echo(service: Service, asked: _Asked, prompt_ids: list[int], client: 
 
 
 def _choice(
-    service: Service, asked: _Asked, request: Request, completion: Completion, echo: list[float | None]
+    service: ServedModel, asked: _Asked, request: Request, completion: Completion, echo: list[float | None]
 ) -> Json:
     echoed = request.prompt_ids if asked.echo else []
     text = service.renderer.decode(echoed) + service.renderer.reply_text(request, completion.token_ids)
@@ -121,7 +126,7 @@ def _choice(
 
 
 async def _chunks(
-    service: Service, asked: _Asked, requests: list[Request], head: Json, prompt_tokens: int
+    service: ServedModel, asked: _Asked, requests: list[Request], head: Json, prompt_tokens: int
 ) -> AsyncGenerator[Json]:
     sent, sampled = [0] * len(requests), 0
     async with aclosing(growth(service.sampler, requests)) as growing:
@@ -140,7 +145,7 @@ async def _chunks(
 
 
 def _logprobs(
-    service: Service,
+    service: ServedModel,
     tokens: list[int],
     logprobs: Sequence[float | None],
     likeliest: Iterable[dict[int, float]],

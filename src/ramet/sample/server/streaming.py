@@ -10,11 +10,10 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ramet.chat.renderer import Renderer
-from ramet.env.openai_format import LAST_EVENT, Json
 from ramet.records import Completion, Request
-from ramet.sample.embedded import EmbeddedSampler
-from ramet.web.bodies import event_pieces, paced_chunks
-from ramet.web.pacing import paced
+from ramet.sample.engine.embedded import EmbeddedSampler
+from ramet.web.bodies import event_pieces, paced, paced_chunks
+from ramet.web.openai_format import LAST_EVENT, Json
 
 
 class Growth(NamedTuple):

@@ -12,17 +12,21 @@ import numpy as np
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from ramet.concurrently import together
-from ramet.env.openai_format import Json, refuse_unsupported, usage
 from ramet.errors import UserError
 from ramet.records import Completion, Image, Request
-from ramet.sample.fair_share import Client
-from ramet.sample.scheduler import Job
+from ramet.sample.engine.scheduler import Client, SequenceState
 from ramet.sample.server.admin_routes import version_label
-from ramet.sample.server.service import MAX_TOP_LOGPROBS, UNSUPPORTED_SAMPLING, CacheSalt, SamplingFields, Service
-from ramet.web.api_error import ApiError
-from ramet.web.bodies import Items, json_response, parse_request
-from ramet.web.pacing import on_a_thread, paced
+from ramet.sample.server.served_model import (
+    MAX_TOP_LOGPROBS,
+    UNSUPPORTED_SAMPLING,
+    CacheSalt,
+    SamplingFields,
+    ServedModel,
+)
+from ramet.system.concurrency import gather_or_cancel
+from ramet.web.bodies import Items, json_response, on_a_thread, paced, parse_request
+from ramet.web.openai_format import Json, refuse_unsupported, usage
+from ramet.web.serving import ApiError
 
 MAX_MASK_IDS = 2**26
 """The ids that the sampling masks of one answer may hold together: 256 MiB."""
@@ -76,7 +80,7 @@ class _Tokenize(BaseModel):
     add_special_tokens: bool = True
 
 
-async def generate(service: Service, body: bytes) -> Response:
+async def generate(service: ServedModel, body: bytes) -> Response:
     asked = await parse_request(body, _Generate)
     params = asked.sampling_params
     prompt = asked.token_ids
@@ -85,8 +89,8 @@ async def generate(service: Service, body: bytes) -> Response:
     more = {
         "top_logprobs": params.logprobs or 0,
         "cache_salt": asked.cache_salt or "",
-        "record_kept": asked.return_sampling_mask,
-        "list_kept": not asked.compact_sampling_mask,
+        "return_sampling_mask": asked.return_sampling_mask,
+        "full_sampling_mask": not asked.compact_sampling_mask,
     }
     requests = service.requests(prompt, params, params.max_tokens, **more)
     service.check_size(requests, params, params.max_tokens, with_prompts=asked.return_routed_experts)
@@ -110,27 +114,27 @@ async def generate(service: Service, body: bytes) -> Response:
     )
 
 
-async def tokenize(service: Service, body: bytes) -> Response:
+async def tokenize(service: ServedModel, body: bytes) -> Response:
     asked = await parse_request(body, _Tokenize)
     tokens = await service.encode(asked.prompt, asked.add_special_tokens)
     return await json_response({"tokens": tokens, "count": len(tokens), "max_model_len": service.seq_len})
 
 
-async def _run(service: Service, requests: list[Request], client: Client | None) -> list[Job]:
+async def _run(service: ServedModel, requests: list[Request], client: Client | None) -> list[SequenceState]:
     """How many ids top-p keeps is not known beforehand, so a client's masks are counted as they grow."""
     counted_tokens = [0] * len(requests)
     mask_ids = 0
 
     def count(index: int, completion: Completion) -> None:
         nonlocal mask_ids
-        if completion.kept and mask_ids <= MAX_MASK_IDS:
-            mask_ids += sum(map(len, completion.kept[counted_tokens[index] :]))
-            counted_tokens[index] = len(completion.kept)
+        if completion.sampling_mask and mask_ids <= MAX_MASK_IDS:
+            mask_ids += sum(map(len, completion.sampling_mask[counted_tokens[index] :]))
+            counted_tokens[index] = len(completion.sampling_mask)
             if mask_ids > MAX_MASK_IDS and not running.done():
                 running.cancel()
 
     running = asyncio.ensure_future(
-        together(
+        gather_or_cancel(
             service.sampler.run(request, partial(count, index) if client else None, client)
             for index, request in enumerate(requests)
         )
@@ -147,22 +151,22 @@ async def _run(service: Service, requests: list[Request], client: Client | None)
     raise ApiError(400, why, "request_too_large", "return_sampling_mask")
 
 
-def _images(service: Service, asked: _Generate) -> tuple[Image, ...]:
+def _images(service: ServedModel, asked: _Generate) -> tuple[Image, ...]:
     images, end = [], 0
     for given in asked.images:
         try:
-            images.append(image := replace(service.renderer.images.prepare(given.url), start=given.start))
+            images.append(image := replace(service.renderer.image_preparer.prepare(given.url), start=given.start))
         except UserError as error:
             raise ApiError(400, str(error), "invalid_value", "images") from None
         overlaps, end = given.start < end, given.start + len(image.token_ids)
-        ends_there = asked.token_ids[end : end + 1] != [service.renderer.images.token_id] or image.grid is None
+        ends_there = asked.token_ids[end : end + 1] != [service.renderer.image_preparer.token_id] or image.grid is None
         if overlaps or asked.token_ids[given.start : end] != image.token_ids or not ends_there:
             why = "An image takes other tokens here than the prompt has for it. Check renderer.image_processor."
             raise ApiError(400, why, "invalid_value", "images")
     return tuple(images)
 
 
-def _choice(asked: _Generate, job: Job) -> Json:
+def _choice(asked: _Generate, job: SequenceState) -> Json:
     completion, routes = job.completion, None
     likeliest = completion.top_logprobs or [{}] * len(completion.token_ids)
     entries = (
@@ -182,6 +186,6 @@ def _choice(asked: _Generate, job: Job) -> Json:
         "finish_reason": completion.finish_reason,
         "logprobs": None if asked.sampling_params.logprobs is None else {"content": entries},
         "weight_versions": [{"version": version_label(v), "start": start, "end": end} for v, (start, end) in spans],
-        "sampling_mask": completion.kept and (ids.tolist() for ids in completion.kept),
+        "sampling_mask": completion.sampling_mask and (ids.tolist() for ids in completion.sampling_mask),
         "routed_experts": routes,
     }

@@ -1,1 +1,0 @@
-"""Commands and their root configs."""
