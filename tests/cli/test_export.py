@@ -1,3 +1,5 @@
+"""`ramet export`: which checkpoint it takes, what it writes, and which mistakes it refuses."""
+
 import asyncio
 import shutil
 import subprocess
@@ -18,6 +20,8 @@ from tests.model.lora.adapter_helpers import LORA, adapted, assert_same_logits, 
 
 
 def save_step(run, step, model, origin):
+    """Save the model as a checkpoint in the run directory, and return its folder."""
+
     async def write(folder, copied):
         write_checkpoint(model, origin, folder, frozenset({7}))
         return {}
@@ -27,6 +31,7 @@ def save_step(run, step, model, origin):
 
 
 def export(*arguments):
+    """Run `ramet export` with these arguments."""
     main([str(argument) for argument in arguments])
 
 
@@ -55,8 +60,9 @@ def test_an_adapter_is_exported_without_reading_its_base(tmp_path):
 
 
 @pytest.mark.parametrize(("flags", "file"), [([], "model"), (["--adapter"], "adapter_model")])
-def test_dtype_and_an_empty_output_folder(model_folder, tmp_path, flags, file):
-    checkpoint, output = save_step(tmp_path, 1, adapted(model_folder), model_folder), tmp_path / "out"
+def test_an_export_fills_an_empty_folder_in_the_chosen_dtype(model_folder, tmp_path, flags, file):
+    checkpoint = save_step(tmp_path, 1, adapted(model_folder), model_folder)
+    output = tmp_path / "out"
     output.mkdir()
     export(checkpoint, output, "--dtype", "bfloat16", *flags)
     assert {tensor.dtype for tensor in load_file(output / f"{file}.safetensors").values()} == {torch.bfloat16}

@@ -1,4 +1,4 @@
-"""The hub's own client, against a local mirror that serves a model's description and files, but no tree listing."""
+"""Downloading a model with the real hub client, from a local mirror that lacks the hub's route for listing a tree."""
 
 import hashlib
 import json
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 WANTED = {"config.json", "model.safetensors", "tokenizer_config.json"}
 UNWANTED = {"onnx/config.json", "consolidated.safetensors", "README.md", "eval_results.json", "training_args.bin"}
 PICKLED = {"pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin", "pytorch_model.bin.index.json"}
@@ -19,9 +20,12 @@ LISTED = sorted(WANTED | UNWANTED | PICKLED)
 
 
 class Mirror(BaseHTTPRequestHandler):
+    """Serves the model `org/tiny`. Each file's content is its name and its commit."""
+
     def do_HEAD(self):
         path = self.path.split("?")[0]
-        commit, file = OLD if OLD in path else NEW, path.split("/")[-1]
+        commit = OLD if OLD in path else NEW
+        file = path.split("/")[-1]
         listed = self.server.listed
         self.server.answering.wait()
         if path.removesuffix(f"/revision/{commit}") == "/api/models/org/tiny":
@@ -57,20 +61,21 @@ def mirror():
 
 @pytest.fixture
 def download(mirror, tmp_path):
-    """In a process of its own, as the client reads its settings when it is imported."""
+    """Return a function that downloads in a new process, because the client reads its settings on import."""
 
-    def run(*arguments, offline=False, timeout=10):
+    def run(*arguments, offline=False, timeout=120):
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_OFFLINE": str(int(offline))}
         settings |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "NO_PROXY": "127.0.0.1"}
-        settings |= {"TQDM_POSITION": "-1"}  # bars as on a terminal
+        settings |= {"TQDM_POSITION": "-1"}  # This shows progress bars without a terminal.
         settings |= {"HF_HUB_ETAG_TIMEOUT": str(timeout)}
-        code = f"from ramet.model import files; print(files.download(*{arguments}))"
+        code = f"from ramet.model import model_files; print(model_files.download(*{arguments}))"
         return subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
 
     return run
 
 
 def contents(done):
+    """Return the text of each file in the folder that a finished download printed."""
     assert done.returncode == 0, done.stderr
     return {file.name: file.read_text() for file in Path(done.stdout.strip()).iterdir()}
 

@@ -1,4 +1,9 @@
-"""The tensors of a checkpoint, in PyTorch's distributed checkpoint format (DCP)."""
+"""Saving and loading the tensors of a checkpoint, in PyTorch's distributed checkpoint format (DCP).
+
+The trainer saves its weights and its optimizer state here, and the model loaders read the weights back. Each rank
+writes only its own shards, and a checkpoint can be loaded on any number of ranks. If any tensor is sharded, all ranks
+must call `save` and `load_into` together.
+"""
 
 import pickle
 import warnings
@@ -19,7 +24,7 @@ from torch.distributed.tensor import DTensor
 from ramet.errors import UserError
 from ramet.model.model_files import TENSORS_FOLDER
 
-_METADATA_CLASSES = {
+_ALLOWED_IN_METADATA = {
     "torch.distributed.checkpoint.metadata": {
         "ChunkStorageMetadata",
         "Metadata",
@@ -35,77 +40,88 @@ _METADATA_CLASSES = {
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
 }
+"""The globals that DCP's pickled metadata refers to, by module. No others are unpickled."""
 
 
 def save(checkpoint: Path, tensors: dict[str, Tensor], group: ProcessGroup | None = None) -> None:
-    with _plain_errors():
-        dcp.save(
-            tensors,
-            # Copying ahead would open a CUDA context on the first GPU, from a thread that has chosen none.
-            storage_writer=dcp.FileSystemWriter(checkpoint / TENSORS_FOLDER, sync_files=False, per_thread_copy_ahead=0),
-            process_group=group,
-            no_dist=_unsharded(tensors),
-        )
+    """Write the tensors into the checkpoint, or raise an `OSError`. The caller must sync the files to disk."""
+    with _unwrapping_dcp_errors():
+        # Copying ahead would open a CUDA context on the first GPU, from a thread that has not selected a GPU.
+        writer = dcp.FileSystemWriter(checkpoint / TENSORS_FOLDER, sync_files=False, per_thread_copy_ahead=0)
+        dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not _any_sharded(tensors))
 
 
 def host_copy(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a copy of the tensors in CPU memory, which can be saved while training continues."""
     return BlockingAsyncStager().stage(tensors)
 
 
 def rank_files(checkpoint: Path, rank: int) -> list[Path]:
-    """Those that `save` wrote on that rank."""
+    """Return the files that `save` wrote on the given rank."""
     return list((checkpoint / TENSORS_FOLDER).glob(f"__{rank}_*"))
 
 
 def load_into(checkpoint: Path, tensors: dict[str, Tensor]) -> None:
-    with _reading(checkpoint):
-        dcp.load(tensors, storage_reader=_Reader(checkpoint / TENSORS_FOLDER), no_dist=_unsharded(tensors))
+    """Overwrite each tensor, in place, with the value that the checkpoint stores under its key."""
+    with _reporting_read_errors(checkpoint):
+        reader = _RestrictedReader(checkpoint / TENSORS_FOLDER)
+        dcp.load(tensors, storage_reader=reader, no_dist=not _any_sharded(tensors))
 
 
 def shapes(checkpoint: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    with _reading(checkpoint):
-        entries = _Reader(checkpoint / TENSORS_FOLDER).read_metadata().state_dict_metadata
+    """Return the shape and the dtype of each stored tensor, without reading any values."""
+    with _reporting_read_errors(checkpoint):
+        metadata = _RestrictedReader(checkpoint / TENSORS_FOLDER).read_metadata()
     return {
-        name: (entry.size, entry.properties.dtype)
-        for name, entry in entries.items()
+        key: (entry.size, entry.properties.dtype)
+        for key, entry in metadata.state_dict_metadata.items()
         if isinstance(entry, TensorStorageMetadata)
     }
 
 
-def _unsharded(tensors: dict[str, Tensor]) -> bool:
-    return not any(isinstance(tensor, DTensor) for tensor in tensors.values())
+def _any_sharded(tensors: dict[str, Tensor]) -> bool:
+    return any(isinstance(tensor, DTensor) for tensor in tensors.values())
 
 
-class _Reader(dcp.FileSystemReader):
-    """DCP unpickles its metadata, which would run whatever code a checkpoint from elsewhere holds."""
+class _RestrictedReader(dcp.FileSystemReader):
+    """A DCP reader whose metadata cannot run code.
+
+    DCP's own reader unpickles the metadata freely, which would run whatever code a stranger's checkpoint holds.
+    """
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with open(Path(self.path) / ".metadata", "rb") as file:
-            return _Unpickler(file).load()
+            return _RestrictedUnpickler(file).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
+    """An unpickler that refuses every global outside `_ALLOWED_IN_METADATA`."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"its metadata asks for {module}.{name}, which a checkpoint has no use for")
+        if name not in _ALLOWED_IN_METADATA.get(module, ()):
+            raise pickle.UnpicklingError(f"its metadata asks for {module}.{name}, which no real checkpoint needs")
         return super().find_class(module, name)
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # `catch_warnings` is not safe with threads
+def _unwrapping_dcp_errors() -> Iterator[None]:
+    """Turn DCP's report of every rank's failure into an `OSError` that names the first cause."""
+    # DCP warns whenever it runs in a single process. The filter stays, because `catch_warnings` is not thread-safe.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         # torch.save hides a full disk behind an error about its archive.
-        raise OSError(str(cause.__context__ if isinstance(cause.__context__, OSError) else cause)) from cause
+        root_cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        raise OSError(str(root_cause)) from cause
 
 
 @contextmanager
-def _reading(checkpoint: Path) -> Iterator[None]:
+def _reporting_read_errors(checkpoint: Path) -> Iterator[None]:
+    """Turn a failure to read the checkpoint into a `UserError`."""
     try:
-        with _plain_errors():
+        with _unwrapping_dcp_errors():
             yield
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise UserError(f"The checkpoint {checkpoint} cannot be read: {error}") from None

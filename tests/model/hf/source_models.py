@@ -1,4 +1,4 @@
-"""Tiny source models whose files are as published ones have them, and not as transformers 5 would write them."""
+"""Helpers that save tiny models with the irregular files of published models, which transformers 5 would not write."""
 
 import json
 
@@ -9,7 +9,7 @@ from tests import tiny, vision_models
 
 HEAD = "lm_head.weight"
 TIES = {
-    # What the config says, what the weights hold, and their format.
+    # Each entry has the config's `tie_word_embeddings`, what the weights hold, and their file format.
     "says-tied-holds-another-head": (True, "another head", "safetensors"),
     "says-tied-holds-another-head-in-bin": (True, "another head", "bin"),
     "says-tied-holds-an-equal-head-in-bin": (True, "an equal head", "bin"),
@@ -23,11 +23,13 @@ def read_json(file):
 
 
 def edit_json(file, remove=(), **changes):
+    """Remove and set top-level keys of a JSON file, which is created if it is missing."""
     content = read_json(file) if file.exists() else {}
     file.write_text(json.dumps({key: value for key, value in content.items() if key not in remove} | changes))
 
 
 def with_ties(folder, kind):
+    """Save a model whose tie is one of `TIES`, or with "nested" a vision model whose two configs both claim a tie."""
     if kind == "nested":
         vision_models.save(folder, "idefics3")
         text = read_json(folder / "config.json")["text_config"] | {"tie_word_embeddings": True}
@@ -45,14 +47,15 @@ def with_ties(folder, kind):
         file.unlink()
     else:
         save_file(tensors, file, metadata={"format": "pt"})
-    edit_json(
-        folder / "config.json", ["tie_word_embeddings"], **({} if says is None else {"tie_word_embeddings": says})
-    )
+    if says is None:
+        edit_json(folder / "config.json", remove=["tie_word_embeddings"])
+    else:
+        edit_json(folder / "config.json", tie_word_embeddings=says)
     return folder
 
 
 def published(folder):
-    """A model as transformers 4 saved it, with the files of a slow tokenizer too."""
+    """Save a model as transformers 4 would have, including the files of a slow tokenizer."""
     tiny.save(folder, dtype=torch.bfloat16)
     scaling = {"rope_type": "linear", "factor": 2.0}
     edit_json(

@@ -1,3 +1,5 @@
+"""Loading refuses a model that it would get wrong, and an export keeps the original names and the exact weights."""
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,7 +15,7 @@ HYBRID = {"layer_types": ["conv", "full_attention"], "head_dim": 8}
 def test_a_layer_that_mixes_tokens_is_refused_if_the_config_does_not_declare_it(tmp_path, monkeypatch):
     hf_model = tiny.hf_model(tiny.save(tmp_path, "lfm2", **HYBRID))
     monkeypatch.setattr(language_model, "non_forest_layer_types", lambda config: [])
-    with pytest.raises(UserError, match=r"\(lfm2\) yet: .* a layer kind that we do not know"):
+    with pytest.raises(UserError, match=r"\(lfm2\) yet: .* a kind of layer that ramet does not know"):
         verify.wrap_and_verify("hybrid", hf_model)
 
 

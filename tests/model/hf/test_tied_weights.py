@@ -1,4 +1,4 @@
-"""Whatever a source says about tied weights, what leaves the trainer gives the trained logits."""
+"""Exports, checkpoints and weight updates give the trained logits, whatever the source's config says about ties."""
 
 import peft
 import pytest
@@ -14,7 +14,7 @@ from tests.model.lora.adapter_helpers import LORA, adapted, assert_same_logits, 
 
 
 def assert_config_tells_the_truth(folder):
-    """transformers 5 would forgive a wrong flag, but transformers 4 ties whatever the config calls tied."""
+    """Check the flag itself. transformers 5 forgives a wrong one, but transformers 4 ties whatever is called tied."""
     config = source_models.read_json(folder / "config.json")
     has_head = any(name.endswith(source_models.HEAD) for name in load_file(folder / "model.safetensors"))
     assert config["tie_word_embeddings"] == config.get("text_config", config)["tie_word_embeddings"] == (not has_head)
@@ -44,7 +44,7 @@ def test_peft_keeps_apart_the_token_rows_of_a_head_that_the_config_calls_tied(tm
 
 
 def test_a_checkpoint_keeps_its_head_though_its_config_says_tied(tmp_path):
-    """Checkpoints of format 1 repeat what the source said."""
+    """Checkpoints of format 1 repeat the source's `tie_word_embeddings`, even if it is wrong."""
     origin = source_models.with_ties(tmp_path / "origin", "says-tied-holds-another-head")
     model = perturb(for_training(origin))
     checkpoint = write_checkpoint(model, origin, tmp_path / "checkpoint")
@@ -56,7 +56,8 @@ def test_a_checkpoint_keeps_its_head_though_its_config_says_tied(tmp_path):
 @pytest.mark.parametrize("kind", source_models.TIES)
 def test_an_engine_takes_the_trained_head(tmp_path, kind):
     origin = source_models.with_ties(tmp_path / "origin", kind)
-    model, engine = perturb(for_training(origin)), tiny.ramet_model(origin)
+    model = perturb(for_training(origin))
+    engine = tiny.ramet_model(origin)
     assert WeightSender(model).write(tmp_path / "update") is None
     WeightReceiver(engine).read_weights(tmp_path / "update")
     assert_same_logits(engine, model)
@@ -74,7 +75,7 @@ def test_a_source_that_says_untied_and_has_no_head_is_refused(tmp_path):
         tiny.ramet_model(tmp_path)
 
 
-def test_gpt2_with_its_published_names_and_masks(tmp_path):
+def test_gpt2_exports_from_its_published_tensor_names_and_stored_masks(tmp_path):
     file = tiny.save(tmp_path / "origin", "gpt2") / "model.safetensors"
     tensors = {name.removeprefix("transformer."): tensor for name, tensor in load_file(file).items()}
     save_file(tensors | {"h.0.attn.bias": tensors["ln_f.bias"].new_ones(1, 1, 8, 8).tril()}, file)

@@ -1,4 +1,7 @@
-"""Tiny models with an adapter that has moved. A fresh one equals its base, so it would pass any comparison."""
+"""Helpers that load tiny models with LoRA adapters, and compare their logits.
+
+A new adapter changes nothing, so it would pass any comparison with its base. Tests therefore perturb it first.
+"""
 
 import numpy as np
 import peft
@@ -24,16 +27,19 @@ MOE = {
 
 
 def save(folder, family):
+    """Save a tiny model of the family, with few experts if it is a MoE."""
     return tiny.save(folder, family, **MOE.get(family, {}))
 
 
 def for_training(folder, seed=0, **training):
+    """Load the model in `folder` with these `TrainerModelConfig` options."""
     config = load.load_config(str(folder), folder, 64)
     return load.load_model(str(folder), folder, config, tiny.CPU, TrainerModelConfig(**training), seed)
 
 
 @torch.no_grad()
 def perturb(model, size=0.05):
+    """Add noise to every trained weight, in place of training, and return the model."""
     for weight in model.parameters():
         if weight.requires_grad:
             weight.add_(torch.randn_like(weight), alpha=size)
@@ -41,11 +47,13 @@ def perturb(model, size=0.05):
 
 
 def adapted(folder, **lora):
+    """Load the model with a perturbed adapter. The keywords are added to its `lora` table."""
     torch.manual_seed(0)
     return perturb(for_training(folder, lora=LORA | lora))
 
 
 def write_checkpoint(model, origin, folder, stop_ids=frozenset()):
+    """Write the weights and the metadata of a checkpoint, without optimizer or run state."""
     tensor_store.save(folder, checkpoint_weights(model))
     export.write_checkpoint_metadata(
         model, tiny.tokenizer(), origin, folder / model_files.METADATA_FOLDER, stop_ids=stop_ids
@@ -55,7 +63,7 @@ def write_checkpoint(model, origin, folder, stop_ids=frozenset()):
 
 @torch.no_grad()
 def logits(model):
-    """Of one of our models, or of a stock or peft one."""
+    """Return the logits at `TOKENS` of a `LanguageModel`, a transformers model or a peft model."""
     if not hasattr(model, "hf_model"):
         return model(TOKENS[None], use_cache=False).logits[0]
     positions = torch.arange(len(TOKENS))
@@ -68,14 +76,14 @@ def assert_same_logits(first, second):
 
 
 def backward(model, samples):
-    """The gradient of the summed log-probabilities of the samples' targets, on forests."""
+    """Return the gradient of the summed log-probabilities of the samples' targets, by parameter name."""
     for forest in pack(samples, 50):
         score_forest(model, forest, lambda span, logprobs: logprobs.sum()).loss.backward()
     return {name: weight.grad for name, weight in model.hf_model.named_parameters() if weight.grad is not None}
 
 
 def save_peft(base, folder, vocabulary=None, **settings):
-    """Save an adapter that peft has made and that has moved, and return peft's model."""
+    """Make an adapter with peft itself, perturb it and save it. Return peft's model."""
     torch.manual_seed(0)
     hf_model = tiny.hf_model(base)
     if vocabulary:

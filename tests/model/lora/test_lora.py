@@ -1,3 +1,5 @@
+"""A new LoRA adapter: its targets, its gradients against peft's, sampling with it, its export and its checkpoints."""
+
 import json
 import shutil
 import subprocess
@@ -42,7 +44,7 @@ def lora_layers(hf_model):
 
 
 def in_peft(model, folder):
-    """The same adapter, put into peft's own layers by hand."""
+    """Return the model in `folder`, with a copy of `model`'s adapter in peft's own layers."""
     layers = lora_layers(model.hf_model)
     config = peft.LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=list(layers))
     reference = peft.inject_adapter_in_model(config, tiny.hf_model(folder)).eval()
@@ -53,7 +55,8 @@ def in_peft(model, folder):
 
 
 def test_a_fresh_adapter_changes_nothing_and_is_all_that_trains(model_folder):
-    model, base = for_training(model_folder, lora={}), tiny.hf_model(model_folder)
+    model = for_training(model_folder, lora={})
+    base = tiny.hf_model(model_folder)
     assert_same_logits(model, base)
     frozen = {name for name, weight in model.hf_model.named_parameters() if not weight.requires_grad}
     assert frozen == dict(base.named_parameters()).keys()
@@ -72,7 +75,7 @@ def test_a_fresh_adapter_changes_nothing_and_is_all_that_trains(model_folder):
         ("glm4_moe", ["shared_experts.down_proj"], {"down_proj"}, 1),
     ],
 )
-def test_targets(tmp_path, family, targets, kinds, count):
+def test_target_modules_selects_these_layers(tmp_path, family, targets, kinds, count):
     names = lora_layers(adapted(save(tmp_path, family), target_modules=targets).hf_model)
     assert {name.rpartition(".")[2] for name in names} == kinds and len(names) == count
 
@@ -113,7 +116,8 @@ def test_initial_values_depend_on_seed_and_name_alone(model_folder):
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "granite"])
 def test_forest_gradients_equal_those_of_peft(tiny_folder, family):
     targets = ["self_attn"] if family == "gpt_oss" else None  # test_moe.py has the experts
-    model, samples = adapted(tiny_folder(family), target_modules=targets), random_samples(0, temperatures=[1.0])
+    model = adapted(tiny_folder(family), target_modules=targets)
+    samples = random_samples(0, temperatures=[1.0])
     reference = in_peft(model, tiny_folder(family))
     for sample in samples:
         tiny.hf_logprobs(reference, sample.token_ids)[sample.targets["index"] - 1].sum().backward()
@@ -146,7 +150,8 @@ def test_the_engine_follows_a_hundred_updates_and_the_base_stays_bit_identical(m
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_moe", "glm4_moe"])
 def test_the_export_is_the_trained_model_merged_and_in_peft(tmp_path, family):
-    origin, folder = save(tmp_path / "origin", family), tmp_path / "export"
+    origin = save(tmp_path / "origin", family)
+    folder = tmp_path / "export"
     model = adapted(origin)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     export.export(model, tiny.tokenizer(), origin, folder)
@@ -202,7 +207,9 @@ def test_a_base_may_move_with_its_checkpoint_but_not_change_or_vanish(tmp_path):
 
 def test_a_base_on_the_hub_is_fetched_at_the_revision_that_was_trained(tmp_path, monkeypatch):
     snapshots = {"abc": tiny.save(tmp_path / "snapshots/abc"), None: tiny.save(tmp_path / "snapshots/def", seed=1)}
-    monkeypatch.setattr(model_files, "snapshot", lambda name, patterns, ignored, revision: snapshots[revision])
+    monkeypatch.setattr(
+        model_files, "download_model_files", lambda name, patterns, ignored, revision: snapshots[revision]
+    )
     config = load.load_config("org/tiny", snapshots["abc"], 64)
     model = perturb(load.load_model("org/tiny", snapshots["abc"], config, tiny.CPU, TrainerModelConfig(lora=LORA)))
     checkpoint = write_checkpoint(model, snapshots["abc"], tmp_path / "checkpoint")
@@ -213,7 +220,8 @@ def test_a_base_on_the_hub_is_fetched_at_the_revision_that_was_trained(tmp_path,
 
 
 def test_tensors_that_the_model_does_not_load_reach_the_export_from_the_base(tmp_path):
-    origin, name = save(tmp_path / "origin", "glm4_moe"), "model.layers.46.eh_proj.weight"
+    origin = save(tmp_path / "origin", "glm4_moe")
+    name = "model.layers.46.eh_proj.weight"
     save_file(load_file(origin / "model.safetensors") | {name: torch.ones(3)}, origin / "model.safetensors")
     checkpoint = write_checkpoint(adapted(origin), origin, tmp_path / "checkpoint")
     assert not list(checkpoint.rglob("*.safetensors"))

@@ -1,15 +1,19 @@
-"""Writing the model as plain transformers reads it, a shard at a time, and its adapter as peft reads it.
+"""Writing a trained model as a folder that plain transformers can load, and its LoRA adapter as peft can load it.
 
-Writing weights as safetensors files of a bounded size, with their index.
+A run calls `export` when it ends, and `ramet export` calls `export_checkpoint` or `export_checkpoint_adapter`. Weight
+updates for inference engines reuse `export_layers` and `write_shards`.
+
+The weights are gathered one layer at a time and written one file at a time, so no rank needs memory for the whole
+model. They get the tensor names of the *source model*, which is the model that the run began with. The config and the
+tokenizer come from `export_metadata`.
 """
 
 import json
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,21 +24,27 @@ from ramet.chat.template import JinjaTemplate
 from ramet.files.durable import atomic_folder, write_json
 from ramet.model import tensor_store
 from ramet.model.hf import load
-from ramet.model.hf.export_metadata import describe_adapter, describe_model
+from ramet.model.hf.export_metadata import adapter_metadata, model_metadata
 from ramet.model.hf.peft_format import write_adapter
-from ramet.model.hf.source_files import SourceFiles, frozen_base, own_files, read_source_files, recover_source_files
-from ramet.model.hf.weight_reader import RECORD as NAMES_RECORD
-from ramet.model.hf.weight_reader import holds_head, match_names, original_names, tensor_readers
+from ramet.model.hf.source_files import (
+    SourceFiles,
+    lora_base_folder,
+    read_own_files,
+    read_source_files,
+    recover_format_1_files,
+)
+from ramet.model.hf.weight_reader import ORIGINAL_NAMES_FILE, includes_head, match_names, original_names, tensor_readers
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora import inject
 from ramet.model.lora.adapter import AdapterRecord
+from ramet.model.lora.inject import merged_weights
 from ramet.model.model_files import is_checkpoint, metadata_folder
 from ramet.model.named_weights import KEY_PREFIX, full_weights, gather_adapter, named_weights
 from ramet.model.parallel.mesh import gather_full, to_local
 
-UNUSED = "unused.safetensors"
-"""In a checkpoint, the original's tensors that the model does not load, such as multi-token prediction."""
-Config = dict[str, Any]
+SHARD_BYTES = 4 * 2**30
+"""The largest size of one safetensors file, unless a single tensor is larger."""
+UNUSED_TENSORS_FILE = "unused.safetensors"
+"""A checkpoint's file of the source's tensors that transformers does not load, such as multi-token prediction."""
 
 
 def export(
@@ -46,50 +56,67 @@ def export(
     stop_ids: frozenset[int] = frozenset(),
     source: SourceFiles | None = None,
 ) -> None:
-    """Write the model, and under LoRA its adapter too. All ranks must call this together.
+    """Write the model to `folder`, which appears complete or not at all. All ranks must call this together.
 
-    `origin` is the folder that the model was loaded from, and `source` its files if they have been read already.
-    `stop_ids` are added to those that end generation.
+    Under LoRA the weights are merged, and the adapter is also written to the subfolder `adapter`.
+
+    `origin` is the folder that the model was loaded from, and `source` holds its files if they were read already.
+    `stop_ids` are added to the ids that end generation.
     """
+    torch_dtype = getattr(torch, dtype)
+    adapter_tensors = gather_adapter(model)
+    layers = export_layers(model, torch_dtype)
+    if model.mesh.rank != 0:
+        for _ in layers:  # Only rank 0 writes, but every rank must take part in gathering each layer.
+            pass
+        return
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        yield from ((name, tensor.cpu()) for layer in layers for name, tensor in layer.items())
+        for layer in layers:
+            for name, tensor in layer.items():
+                yield name, tensor.cpu()
         for name, tensor in _unused_tensors(model, origin):
-            yield name, tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
+            yield name, tensor.to(torch_dtype) if tensor.is_floating_point() else tensor
 
-    factors, layers = gather_adapter(model), export_layers(model, getattr(torch, dtype))
-    if model.mesh.rank:  # it only helps to gather
-        deque(layers, maxlen=0)
-        return
     source = source or read_source_files(origin)
     with atomic_folder(folder) as draft:
         names = write_shards(model, tensors(), draft)
-        tied = not holds_head(model.hf_model, names)
-        describe_model(source, model.hf_model, tokenizer, stop_ids, dtype, tied).write(draft)
+        tied = not includes_head(model.hf_model, names)
+        model_metadata(source, model.hf_model, tokenizer, stop_ids, dtype, tied).write(draft)
         if model.adapter:
-            write_adapter(model.adapter, factors, draft / "adapter", "float32")
-            describe_adapter(source, tokenizer, stop_ids).write(draft / "adapter")
+            write_adapter(model.adapter, adapter_tensors, draft / "adapter", "float32")
+            adapter_metadata(source, tokenizer, stop_ids).write(draft / "adapter")
 
 
-def export_checkpoint(checkpoint: Path, folder: Path, dtype: str, format_1_config: Config | None = None) -> None:
-    """A checkpoint of format 1 needs the config of its run, for what its own files do not say."""
+def export_checkpoint(
+    checkpoint: Path, folder: Path, dtype: str, format_1_config: dict[str, Any] | None = None
+) -> None:
+    """Load a checkpoint on the CPU, and export it to `folder`.
+
+    A checkpoint of format 1 does not hold all that an export needs, so it also takes the config of its run.
+    """
     model = load.load_unmerged(checkpoint)
-    source, tokenizer, stop_ids = _read_description(checkpoint, format_1_config)
-    export(model, tokenizer, checkpoint, folder, dtype, stop_ids, source)
+    metadata = _read_checkpoint_metadata(checkpoint, format_1_config)
+    export(model, metadata.tokenizer, checkpoint, folder, dtype, metadata.stop_ids, metadata.files)
 
 
 def export_checkpoint_adapter(
-    checkpoint: Path, folder: Path, dtype: str, format_1_config: Config | None = None
+    checkpoint: Path, folder: Path, dtype: str, format_1_config: dict[str, Any] | None = None
 ) -> None:
-    """Write peft's files, with the tokenizer and the stop ids. The base model is not needed."""
-    adapter = AdapterRecord.read(checkpoint)
-    assert adapter, "only a LoRA checkpoint has an adapter"
-    stored = tensor_store.shapes(checkpoint).items()
-    tensors = {key: torch.empty(shape, dtype=kind) for key, (shape, kind) in stored if key.startswith(KEY_PREFIX)}
-    tensor_store.load_into(checkpoint, tensors)
+    """Export only the adapter of a LoRA checkpoint, with the tokenizer and the stop ids. The base is not loaded."""
+    record = AdapterRecord.read(checkpoint)
+    assert record, "only a LoRA checkpoint has an adapter"
+    tensors_by_key = {}
+    for key, (shape, stored_dtype) in tensor_store.shapes(checkpoint).items():
+        if key.startswith(KEY_PREFIX):
+            tensors_by_key[key] = torch.empty(shape, dtype=stored_dtype)
+    tensor_store.load_into(checkpoint, tensors_by_key)
+    tensors = {key.removeprefix(KEY_PREFIX): tensor for key, tensor in tensors_by_key.items()}
+
     with atomic_folder(folder) as draft:
-        write_adapter(adapter, {key.removeprefix(KEY_PREFIX): factor for key, factor in tensors.items()}, draft, dtype)
-        describe_adapter(*_read_description(checkpoint, format_1_config)).write(draft)
+        write_adapter(record, tensors, draft, dtype)
+        metadata = _read_checkpoint_metadata(checkpoint, format_1_config)
+        adapter_metadata(metadata.files, metadata.tokenizer, metadata.stop_ids).write(draft)
 
 
 def write_checkpoint_metadata(
@@ -100,99 +127,138 @@ def write_checkpoint_metadata(
     stop_ids: frozenset[int] = frozenset(),
     source: SourceFiles | None = None,
 ) -> None:
-    """Write what a checkpoint needs beside the weights, to stand without its source or, under LoRA, to find it."""
+    """Write the metadata folder of a checkpoint. The arguments are those of `export`.
+
+    With these files, a checkpoint can be loaded and exported after its source model is gone. A LoRA checkpoint still
+    needs its base model, and records how to find it.
+    """
     source = source or read_source_files(origin)
-    # Under LoRA the config loads the base, whose tie the adapter may have undone in this model.
-    tied = None if model.adapter else not holds_head(model.hf_model, named_weights(model.hf_model))
-    describe_model(source, model.hf_model, tokenizer, stop_ids, "float32", tied).write(folder)
+    # A LoRA checkpoint's config describes the base model, so it keeps the base's tie even if the adapter undid it.
+    tied = None if model.adapter else not includes_head(model.hf_model, named_weights(model.hf_model))
+    model_metadata(source, model.hf_model, tokenizer, stop_ids, "float32", tied).write(folder)
     if model.adapter:
         model.adapter.write(folder)
         return
-    write_json(folder / NAMES_RECORD, original_names(origin))
-    if unused := dict(_unused_tensors(model, origin)):
-        save_file(unused, folder / UNUSED)
+    write_json(folder / ORIGINAL_NAMES_FILE, original_names(origin))
+    unused_tensors = dict(_unused_tensors(model, origin))
+    if unused_tensors:
+        save_file(unused_tensors, folder / UNUSED_TENSORS_FILE)
 
 
-def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:
-    if not (skipped := model.hf_model._keys_to_ignore_on_load_unexpected):
-        return
-    while base := frozen_base(origin):
-        origin = base
-    if not is_checkpoint(origin):
-        readers = tensor_readers(origin)
-        names = {name for name in readers if re.search("|".join(skipped), name)}
-        # A pattern may cover a layer that this size of the model does have.
-        for name in sorted(names - match_names(model.hf_model, names).keys()):
-            yield name, readers[name]().clone()  # in a `.bin` file, several may share their storage
-    elif (metadata_folder(origin) / UNUSED).is_file():
-        yield from load_file(metadata_folder(origin) / UNUSED).items()
+class _CheckpointMetadata(NamedTuple):
+    """What an export needs from a checkpoint, apart from the weights."""
+
+    files: SourceFiles
+    tokenizer: Any
+    stop_ids: frozenset[int]
 
 
-def _read_description(checkpoint: Path, format_1_config: Config | None) -> tuple[SourceFiles, Any, frozenset[int]]:
-    """Return a checkpoint's files, its tokenizer and its stop ids."""
+def _read_checkpoint_metadata(checkpoint: Path, format_1_config: dict[str, Any] | None) -> _CheckpointMetadata:
     name = str(checkpoint)
     tokenizer = load.load_tokenizer(name, checkpoint)
     stop_ids = load.load_stop_ids(checkpoint, load.load_config(name, checkpoint))
     if format_1_config is None:
-        return own_files(checkpoint), tokenizer, stop_ids
+        return _CheckpointMetadata(read_own_files(checkpoint), tokenizer, stop_ids)
     if tokenizer.chat_template:
+        # Format 1 saved the chat template without the arguments that the run rendered it with.
         JinjaTemplate(tokenizer, format_1_config["renderer"]["args"]).save_arguments()
-    return recover_source_files(checkpoint, format_1_config["model"]["name"]), tokenizer, stop_ids
+    files = recover_format_1_files(checkpoint, format_1_config["model"]["name"])
+    return _CheckpointMetadata(files, tokenizer, stop_ids)
 
 
-SHARD_BYTES = 4 * 2**30
-
-
-def write_shards(model: LanguageModel, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:
-    """Write the tensors, and return their names."""
-    # A file is put together in memory, twice over, which should stay small beside a rank's own part of the model.
-    own_bytes = sum(to_local(weight).nbytes for weight in model.parameters())
-    shard_bytes = min(SHARD_BYTES, own_bytes // 4) if model.shards else SHARD_BYTES
-    weight_map: dict[str, str] = {}
-    total = 0
-    for number, shard in enumerate(_shards(tensors, shard_bytes), 1):
-        file = f"model-{number:05}.safetensors"
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(shard, file)
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(files := set(weight_map.values())) == 1:
-        (folder / files.pop()).rename(folder / "model.safetensors")
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    return list(weight_map)
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > shard_bytes:
-            yield shard
-            shard, size = {}, 0
-        # safetensors refuses views that share storage, as the experts of a layer do.
-        whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        shard[name] = tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
-        size += tensor.nbytes
-    yield shard
+def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yield the source model's tensors that transformers does not load. Other readers of the export may need them."""
+    ignored_patterns = model.hf_model._keys_to_ignore_on_load_unexpected
+    if not ignored_patterns:
+        return
+    while base := lora_base_folder(origin):
+        origin = base
+    if is_checkpoint(origin):
+        file = metadata_folder(origin) / UNUSED_TENSORS_FILE
+        if file.is_file():
+            yield from load_file(file).items()
+        return
+    readers = tensor_readers(origin)
+    ignored_names = {name for name in readers if re.search("|".join(ignored_patterns), name)}
+    # The patterns serve all sizes of a model, so one may match a layer that this size does load.
+    loaded_names = match_names(model.hf_model, ignored_names).keys()
+    for name in sorted(ignored_names - loaded_names):
+        yield name, readers[name]().clone()  # Tensors from a `.bin` file may share storage, which safetensors refuses.
 
 
 def export_layers(
     model: LanguageModel, dtype: torch.dtype, stays_fp32: Callable[[str, Tensor], bool] = lambda *_: False
 ) -> Iterator[dict[str, Tensor]]:
-    """The weights under the names and shapes of the model's published checkpoint, a layer at a time, LoRA merged."""
-    strict = model.hf_model._keep_in_fp32_modules_strict or ()  # such as the bias that decides between experts
+    """Return an iterator over the full weights, one layer at a time, with the source model's names and shapes.
+
+    A LoRA adapter is merged in. Weights are cast to `dtype`, except those for which `stays_fp32(name, tensor)` is true.
+    Each layer is gathered as it is reached, so all ranks must run the iterator to its end together.
+    """
+    # transformers itself keeps a few weights in fp32, such as the bias that decides between experts.
+    fp32_patterns = model.hf_model._keep_in_fp32_modules_strict or ()
 
     def cast(name: str, tensor: Tensor) -> Tensor:
-        stays = not tensor.is_floating_point() or stays_fp32(name, tensor) or any(re.search(p, name) for p in strict)
-        return tensor if stays else tensor.to(dtype)
+        if not tensor.is_floating_point() or stays_fp32(name, tensor):
+            return tensor
+        if any(re.search(pattern, name) for pattern in fp32_patterns):
+            return tensor
+        return tensor.to(dtype)
 
-    def published(layer: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        # Cast first, which halves what is gathered, unless an adapter is still to be added.
-        whole = {name: gather_full(tensor if model.adapter else cast(name, tensor)) for name, tensor in layer}
-        merged = {name: cast(name, tensor) for name, tensor in inject.merged_weights(model.hf_model, whole).items()}
+    def export_layer(names: Iterable[str]) -> dict[str, Tensor]:
+        gathered = {}
+        for name in names:
+            # Casting first halves the bytes to gather. But an adapter must be merged in fp32, before any cast.
+            gathered[name] = gather_full(weights[name] if model.adapter else cast(name, weights[name]))
+        merged = {name: cast(name, tensor) for name, tensor in merged_weights(model.hf_model, gathered).items()}
         return revert_weight_conversion(model.hf_model, merged)
 
-    named = full_weights(model).items()
-    return (published(layer) for _, layer in groupby(named, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]))
+    weights = full_weights(model)
+    return (export_layer(names) for _, names in groupby(weights, key=_layer_number))
+
+
+def _layer_number(weight_name: str) -> str | None:
+    """Return the first number in a name such as `model.layers.3.mlp.up_proj.weight`, or None if it has none."""
+    match = re.search(r"\.(\d+)\.", weight_name)
+    return match[1] if match else None
+
+
+def write_shards(model: LanguageModel, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:
+    """Write the tensors as safetensors files, with an index if there are several files, and return their names."""
+    max_bytes = SHARD_BYTES
+    if model.shards:
+        # Writing a file takes twice its size in memory, which should stay small beside this rank's part of the model.
+        local_bytes = sum(to_local(weight).nbytes for weight in model.parameters())
+        max_bytes = min(SHARD_BYTES, local_bytes // 4)
+
+    weight_map: dict[str, str] = {}
+    total_bytes = 0
+    for number, shard in enumerate(_split_into_shards(tensors, max_bytes), 1):
+        file_name = f"model-{number:05}.safetensors"
+        save_file(shard, folder / file_name, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file_name)
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()  # This frees the tensors before the next shard is gathered.
+
+    file_names = set(weight_map.values())
+    if len(file_names) == 1:
+        (folder / file_names.pop()).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    return list(weight_map)
+
+
+def _split_into_shards(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Group a stream of tensors into dictionaries of at most `max_bytes`. A larger tensor gets one to itself."""
+    shard: dict[str, Tensor] = {}
+    shard_bytes = 0
+    for name, tensor in tensors:
+        if shard and shard_bytes + tensor.nbytes > max_bytes:
+            yield shard
+            shard = {}
+            shard_bytes = 0
+        # safetensors refuses views that share storage, as the experts of one layer do.
+        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        shard[name] = tensor if owns_storage else tensor.clone(memory_format=torch.contiguous_format)
+        shard_bytes += tensor.nbytes
+    yield shard

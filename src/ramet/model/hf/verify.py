@@ -1,6 +1,8 @@
-"""Whether a model computes in our hands what the stock model computes. One that does not is refused by name.
+"""Verifying, at load time, that a model gives the same probabilities in ramet as in plain transformers.
 
-A small random model with the same kinds of layer, to try out what would be too costly on the whole.
+ramet replaces a model's attention function, norms and LM head, and has no code for particular model families. So it
+cannot know in advance whether a model works. `wrap_and_verify` runs a few tokens both ways, and refuses the model if
+the results differ. Where the whole model does not fit one device, `shrunken_model` builds a small one to try instead.
 """
 
 import copy
@@ -10,87 +12,126 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.architecture import (
-    auto_model_class,
-    unsupported_model_error,
-)
+from ramet.model.architecture import auto_model_class, unsupported_model_error
 from ramet.model.attention.forest_attention import ForestLayout
 from ramet.model.attention.interface import SingleSequence
 from ramet.model.language_model import LanguageModel
 from ramet.model.norms import swap_norms
 from ramet.model.parallel.dims import count_experts
 
+MAX_LOGPROB_ERROR = 3e-3
+"""The largest mean error that passes. On the unlikely tokens of the test, rounding alone can exceed 1e-4."""
 
-@torch.no_grad()
-def wrap_and_verify(name: str, hf_model: Any) -> LanguageModel:
-    """Wrap the stock model, and check on a few tokens that it still gives the stock model's probabilities.
-
-    This catches what no config declares: a layer that mixes tokens outside attention, or an unusual head.
-    """
-    tokens = torch.arange(3, 11, device=hf_model.device) % hf_model.get_input_embeddings().num_embeddings
-    hf_model.set_experts_implementation("eager")
-    expected = hf_model.eval()(input_ids=tokens[None], use_cache=False).logits[0].float().log_softmax(-1)
-    try:
-        swap_norms(hf_model)
-        model = LanguageModel(hf_model)
-        # In fp32 on any device, since bf16's rounding would hide a fault.
-        hidden = _beside_a_sibling(model, tokens) if model.shares_prefixes else _token_by_token(model, tokens)
-    except (TypeError, AttributeError, ValueError, KeyError) as error:
-        raise unsupported_model_error(
-            name, hf_model.config, f"it does not take our attention function or cache ({error})"
-        ) from None
-    gap = float((model.head.logits(hidden).log_softmax(-1) - expected).abs().mean())
-    # On these unlikely tokens, rounding alone passes 1e-4 in a trained model.
-    if not gap < 3e-3:
-        why = f"its log-probabilities are off by {gap:.2g} as we run it, so it has a layer kind that we do not know"
-        raise unsupported_model_error(name, hf_model.config, why)
-    return model
-
-
-def _beside_a_sibling(model: LanguageModel, tokens: Tensor) -> Tensor:
-    """A trunk of four tokens, with another branch of four before the rest."""
-    ends, positions = np.repeat([12, 8, 12], 4), np.array([*range(8), *range(4, 8)])
-    forest, layout = torch.cat([tokens, tokens[4:]]), ForestLayout(ends, positions, model.device)
-    return model.hidden_states(forest, tokens.new_tensor(positions), layout)[[*range(4), *range(8, 12)]]
-
-
-def _token_by_token(model: LanguageModel, tokens: Tensor) -> Tensor:
-    """After a prompt of four."""
-    path, sizes = SingleSequence(use_cache=True), [4, 1, 1, 1, 1]
-    pieces = zip(tokens.split(sizes), torch.arange(8, device=tokens.device).split(sizes), strict=True)
-    return torch.cat([model.hidden_states(piece, positions, path) for piece, positions in pieces])
-
-
-LIMITS = {
+SHRUNKEN_SIZES = {
     "vocab_size": 512,
     "intermediate_size": 64,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
     "ngram_vocab_size_base": 512,
 }
-MIN_LAYERS = 2
+"""The largest value that each of these config keys has in a shrunken model."""
+MIN_SHRUNKEN_LAYERS = 2
+
+
+@torch.no_grad()
+def wrap_and_verify(name: str, hf_model: Any) -> LanguageModel:
+    """Wrap the model in a `LanguageModel`, or raise a `UserError` if that changes its log-probabilities.
+
+    This catches what no config declares, such as a layer that mixes tokens outside attention, or an unusual head.
+    """
+    tokens = torch.arange(3, 11, device=hf_model.device) % hf_model.get_input_embeddings().num_embeddings
+    hf_model.set_experts_implementation("eager")
+    hf_model.eval()
+    expected = hf_model(input_ids=tokens[None], use_cache=False).logits[0].float().log_softmax(-1)
+
+    try:
+        swap_norms(hf_model)
+        model = LanguageModel(hf_model)
+        # Both of these run in fp32 on any device, because the rounding of bf16 would hide a fault.
+        hidden = _run_in_forest(model, tokens) if model.shares_prefixes else _run_with_cache(model, tokens)
+    except (TypeError, AttributeError, ValueError, KeyError) as error:
+        reason = f"it does not accept ramet's attention function or cache ({error})"
+        raise unsupported_model_error(name, hf_model.config, reason) from None
+
+    logprobs = model.head.logits(hidden).log_softmax(-1)
+    mean_error = float((logprobs - expected).abs().mean())
+    if not mean_error < MAX_LOGPROB_ERROR:  # Written this way, a NaN fails too.
+        reason = (
+            f"its log-probabilities differ by {mean_error:.2g} from those of plain transformers, "
+            "so it has a kind of layer that ramet does not know"
+        )
+        raise unsupported_model_error(name, hf_model.config, reason)
+    return model
+
+
+def _run_in_forest(model: LanguageModel, tokens: Tensor) -> Tensor:
+    """Return the hidden states of eight tokens, computed as the second branch of a tree.
+
+    The tree is a shared prefix of four tokens, followed by two branches of four. The result is wrong if any layer lets
+    the second branch see the first.
+    """
+    forest_tokens = torch.cat([tokens, tokens[4:]])
+    positions = np.array([*range(8), *range(4, 8)])
+    subtree_ends = np.repeat([12, 8, 12], 4)
+    layout = ForestLayout(subtree_ends, positions, model.device)
+    hidden = model.hidden_states(forest_tokens, tokens.new_tensor(positions), layout)
+    return torch.cat([hidden[:4], hidden[8:]])
+
+
+def _run_with_cache(model: LanguageModel, tokens: Tensor) -> Tensor:
+    """Return the hidden states of eight tokens, computed as a prompt of four and then four decoding steps."""
+    sequence = SingleSequence(use_cache=True)
+    positions = torch.arange(8, device=tokens.device)
+    step_sizes = [4, 1, 1, 1, 1]
+    hidden = []
+    for step_tokens, step_positions in zip(tokens.split(step_sizes), positions.split(step_sizes), strict=True):
+        hidden.append(model.hidden_states(step_tokens, step_positions, sequence))
+    return torch.cat(hidden)
 
 
 def shrunken_model(config: Any, seed: int = 0) -> Any:
-    """Heads and experts keep their numbers, so every layout of the whole model fits this one too."""
+    """Return a small, randomly initialised Hugging Face model with the same kinds of layer as `config` describes.
+
+    It keeps the numbers of attention heads and experts, so every parallel layout of the full model fits it too.
+    """
     config = copy.deepcopy(config)
-    text = config.get_text_config()
-    depth = text.num_hidden_layers
-    per_layer = {key: value for key, value in vars(text).items() if isinstance(value, list) and len(value) == depth}
-    per_layer = {key: value for key, value in per_layer.items() if "layer" in key}
-    firsts = [kinds.index(kind) + 1 for kinds in per_layer.values() for kind in kinds]
-    is_moe = count_experts(text.to_dict()) > 0
-    first_sparse = is_moe * ((getattr(text, "first_k_dense_replace", 0) or 0) + 1)
-    kept = text.num_hidden_layers = min(depth, max(MIN_LAYERS, first_sparse, *firsts))
-    for key, kinds in per_layer.items():
-        setattr(text, key, kinds[:kept])
-    for key, limit in LIMITS.items():
-        if isinstance(size := getattr(text, key, None), int):
-            setattr(text, key, min(size, limit))
+    text_config = config.get_text_config()
+    _drop_repeated_layers(text_config)
+    for key, limit in SHRUNKEN_SIZES.items():
+        size = getattr(text_config, key, None)
+        if isinstance(size, int):
+            setattr(text_config, key, min(size, limit))
+    vision_config = getattr(config, "vision_config", None)
     for key in ("depth", "num_hidden_layers"):
-        if hasattr(tower := getattr(config, "vision_config", None), key):
-            setattr(tower, key, 1)
-    text.pad_token_id, text.bos_token_id, text.eos_token_id = None, None, 0
+        if hasattr(vision_config, key):
+            setattr(vision_config, key, 1)
+    # The original special tokens may lie outside the smaller vocabulary.
+    text_config.pad_token_id = None
+    text_config.bos_token_id = None
+    text_config.eos_token_id = 0
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return auto_model_class(config).from_config(config, dtype=torch.float32)
+
+
+def _drop_repeated_layers(text_config: Any) -> None:
+    """Cut the config down to as few of its first layers as include one layer of every kind."""
+    depth = text_config.num_hidden_layers
+    # Lists such as `layer_types` say what kind each layer is.
+    per_layer_lists = {
+        key: value
+        for key, value in vars(text_config).items()
+        if "layer" in key and isinstance(value, list) and len(value) == depth
+    }
+    needed = MIN_SHRUNKEN_LAYERS
+    for kinds in per_layer_lists.values():
+        for kind in kinds:
+            needed = max(needed, kinds.index(kind) + 1)
+    if count_experts(text_config.to_dict()) > 0:
+        leading_dense_layers = getattr(text_config, "first_k_dense_replace", 0) or 0
+        needed = max(needed, leading_dense_layers + 1)
+
+    new_depth = min(depth, needed)
+    text_config.num_hidden_layers = new_depth
+    for key, kinds in per_layer_lists.items():
+        setattr(text_config, key, kinds[:new_depth])

@@ -1,10 +1,15 @@
-"""Which of a model's weights a `lora` table selects.
+"""Choosing what a new LoRA adapter trains.
 
-Finding the tokens of a chat template that a model has never learnt, and that LoRA's factors cannot teach it.
+`spec_from_config` turns the `lora` config table into an `AdapterSpec` for one model. `add_new_token_rows` then handles
+`trainable_token_indices = "auto"`, which also needs the chat template and the values of the embedding.
+
+Every adapter that is chosen here must load in peft and give the same logits there. That is the reason for the special
+cases around a *tied* head, which is an LM head that shares its weight with the embedding.
 """
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,165 +19,227 @@ from transformers.pytorch_utils import Conv1D
 from ramet.errors import UserError
 from ramet.model.blocks import decoder_blocks
 from ramet.model.config import LoraConfig, target_pattern
-from ramet.model.lora.adapter import AdapterSpec, Factors, LayerKind
+from ramet.model.lora.adapter import AdapterSpec, FactorSpec, LayerKind
 from ramet.model.lora.layers import LoraLinear, TokenRowsLinear
 from ramet.model.moe import moe_layers
 from ramet.model.packed_weights import PackedLinear
 
+logger = logging.getLogger(__name__)
+
 ROUTER_PATTERN = target_pattern("gate|router|shared_expert_gate")
+"""Matches the names of MoE routers, and of the weights inside them."""
 ALL_LINEAR = "all-linear"
-"""peft's name for the default targets."""
+"""peft's name for the default targets, which are the linear layers and the experts in the decoder blocks."""
+UNTRAINED_ROW_DISTANCE = 0.1
+"""How near a token's row must be to another to count as untrained, as a fraction of its median distance to all rows."""
 
 
 class VocabularyLayers(NamedTuple):
-    """The names of the two layers that have a row for each token."""
+    """The two layers that have one row for each token: the input embedding and the LM head."""
 
     embedding: str
+    """The name of the embedding module."""
     head: str
+    """The name of the head module."""
     tied: bool
-    """Whether the base model has one weight for both, whatever an adapter has done since."""
+    """Whether the base model has one weight for both layers, even if an adapter has untied them since."""
     tied_by_config: bool
-    """What the config says, which peft believes even where the weights say otherwise."""
+    """The config's `tie_word_embeddings`. peft believes this flag even where the weights contradict it."""
+
+
+class TemplateTokens(NamedTuple):
+    """The ids of the special tokens that a run's conversations contain."""
+
+    used: frozenset[int] = frozenset()
+    """The special tokens that the run's chat template writes, and the tokens that end a reply."""
+    introduced: frozenset[int] = frozenset()
+    """The used tokens that are neither in the model's original template nor among its original end tokens."""
 
 
 def vocabulary_layers(hf_model: Any) -> VocabularyLayers:
-    names = {module: name for name, module in hf_model.named_modules()}
+    """Return the names of the model's embedding and head, and whether the two are tied."""
+    module_names = {module: name for name, module in hf_model.named_modules()}
     embedding = hf_model.get_input_embeddings()
     head = hf_model.get_output_embeddings()
     attached = getattr(hf_model, "attached_adapter", None)
-    tied = embedding.weight is head.weight or bool(attached and attached.spec.unties_head)
-    return VocabularyLayers(names[embedding], names[head], tied, getattr(hf_model.config, "tie_word_embeddings", False))
+    untied_by_adapter = bool(attached and attached.spec.unties_head)
+    return VocabularyLayers(
+        embedding=module_names[embedding],
+        head=module_names[head],
+        tied=embedding.weight is head.weight or untied_by_adapter,
+        tied_by_config=getattr(hf_model.config, "tie_word_embeddings", False),
+    )
 
 
 def adaptable_weights(hf_model: Any) -> dict[str, LayerKind]:
-    """Every weight that can take factors, by name."""
-    experts = list(moe_layers(hf_model))
-    routers = {module for layer in experts for module in layer.router.modules()}
+    """Return the name of every weight that can take LoRA factors, with the kind of its layer."""
+    moe = list(moe_layers(hf_model))
+    router_modules = {module for layer in moe for module in layer.router.modules()}
     kinds: dict[str, LayerKind] = {}
     for name, module in hf_model.named_modules():
-        if type(module) in (nn.Linear, PackedLinear, LoraLinear, TokenRowsLinear) and module not in routers:
+        # Types are compared exactly, because a model's own subclass may have a different forward pass.
+        if type(module) in (nn.Linear, PackedLinear, LoraLinear, TokenRowsLinear) and module not in router_modules:
             kinds[f"{name}.weight"] = "linear"
         elif type(module) is Conv1D:
             kinds[f"{name}.weight"] = "conv1d"
         elif type(module) is nn.Embedding or module is hf_model.get_input_embeddings():
             kinds[f"{name}.weight"] = "embedding"
-    for layer in experts:
+    for layer in moe:
         for name, weight in layer.experts.named_parameters(layer.name):
             if weight.ndim == 3 and "_lora_" not in name:
                 kinds[name] = "experts"
     return kinds
 
 
-def resolve(hf_model: Any, config: LoraConfig) -> AdapterSpec:
-    """The adapter that the table describes. The rows of `trainable_token_indices = "auto"` are left to the caller."""
-    saved = _modules_to_save(hf_model, config.modules_to_save)
-    spec = AdapterSpec(modules_to_save=saved)
-    for module in saved:
-        parameters = dict(hf_model.get_submodule(module).named_parameters(module))
+def spec_from_config(hf_model: Any, config: LoraConfig) -> AdapterSpec:
+    """Return the adapter that the `lora` table describes for this model, or raise a `UserError`.
+
+    With `trainable_token_indices = "auto"`, the spec has no token rows yet. `add_new_token_rows` adds them.
+    """
+    spec = AdapterSpec(modules_to_save=_match_modules_to_save(hf_model, config.modules_to_save))
+    for module_name in spec.modules_to_save:
+        module = hf_model.get_submodule(module_name)
+        parameters = dict(module.named_parameters(module_name))
+        buffers = [name for name in module.state_dict(prefix=f"{module_name}.") if name not in parameters]
         spec.trained_weights += list(parameters)
-        buffers = hf_model.get_submodule(module).state_dict(prefix=f"{module}.")
-        spec.frozen_weights += [name for name in buffers if name not in parameters]
-    for weight, kind in _target_weights(hf_model, config.target_modules).items():
+        spec.frozen_weights += buffers
+
+    for weight, kind in _match_target_modules(hf_model, config.target_modules).items():
         if weight not in spec.trained_weights:
-            spec.factors[weight] = Factors(kind=kind, rank=config.rank, alpha=config.alpha)
+            spec.factors[weight] = FactorSpec(kind=kind, rank=config.rank, alpha=config.alpha)
     if not spec.factors:
         raise UserError("lora.modules_to_save covers every target, which leaves nothing for LoRA. Name fewer modules.")
+
     layers = vocabulary_layers(hf_model)
     spec.unties_head = layers.tied and (spec.changes(layers.embedding) or spec.changes(layers.head))
     if config.trainable_token_indices != "auto" and config.trainable_token_indices:
-        ids = sorted(set(config.trainable_token_indices))
-        size = hf_model.get_input_embeddings().num_embeddings
-        if ids[-1] >= size:
-            raise UserError(f"lora.trainable_token_indices has {ids[-1]}, and the embedding has only {size} rows.")
-        if layers.tied and spec.changes(layers.head) and not spec.changes(layers.embedding):
-            raise UserError(
-                "lora.trainable_token_indices cannot go with an adapter on a tied head, since peft could not load it. "
-                f"Leave it out, and add {layers.embedding.split('.')[-1]} to modules_to_save."
-            )
-        add_token_rows(spec, layers, ids)
+        token_ids = sorted(set(config.trainable_token_indices))
+        _check_listed_tokens(hf_model, spec, layers, token_ids)
+        _set_token_rows(spec, layers, token_ids)
     return spec
 
 
-def add_token_rows(spec: AdapterSpec, layers: VocabularyLayers, ids: list[int]) -> None:
-    """Train these tokens' rows in the embedding and the head, unless the adapter changes the whole layer anyway."""
+def _match_modules_to_save(hf_model: Any, patterns: list[str]) -> list[str]:
+    """Return the full names of the modules whose names end in a pattern, leaving out any inside another match."""
+    candidates = [name for name, module in hf_model.named_modules() if name and list(module.parameters())]
+    matched: list[str] = []
+    for pattern in patterns:
+        matches = [name for name in candidates if re.search(rf"(?:^|\.)(?:{pattern})$", name)]
+        if not matches:
+            raise UserError(
+                f"lora.modules_to_save: {pattern!r} matches no module. The model has {_list_briefly(candidates)}."
+            )
+        matched += matches
+    matched_prefixes = tuple(f"{name}." for name in matched)
+    return [name for name in candidates if name in matched and not name.startswith(matched_prefixes)]
+
+
+def _match_target_modules(hf_model: Any, patterns: list[str] | None) -> dict[str, LayerKind]:
+    """Return the weights that `target_modules` selects, in the model's order, each with the kind of its layer."""
+    kinds = adaptable_weights(hf_model)
+    weight_of_layer = {weight.removesuffix(".weight"): weight for weight in kinds}
+    block_prefixes = tuple(f"{name}." for name in decoder_blocks(hf_model))
+    default_layers = [
+        layer
+        for layer, weight in weight_of_layer.items()
+        if layer.startswith(block_prefixes) and kinds[weight] != "embedding" and not ROUTER_PATTERN.search(layer)
+    ]
+    vocabulary = vocabulary_layers(hf_model)
+    embedding_and_head = [vocabulary.embedding, vocabulary.head]
+
+    selected: set[str] = set()
+    for pattern in patterns or [ALL_LINEAR]:
+        if pattern == ALL_LINEAR:
+            matches = default_layers
+        else:
+            # The embedding and the head are large, so a broad pattern such as `model` or `.*` leaves them out.
+            named_explicitly = [layer for layer in embedding_and_head if layer.split(".")[-1] in pattern]
+            regex = target_pattern(pattern)
+            matches = [layer for layer in default_layers + named_explicitly if regex.search(layer)]
+        if not matches:
+            raise UserError(
+                f"lora.target_modules: {pattern!r} matches no linear layer or embedding. The layers that take an "
+                f"adapter are {_list_briefly(default_layers + embedding_and_head)}."
+            )
+        selected.update(matches)
+    return {weight: kinds[weight] for layer, weight in weight_of_layer.items() if layer in selected}
+
+
+def _list_briefly(module_names: Iterable[str]) -> str:
+    """Join names for a message. All blocks' `model.layers.N.mlp.up_proj` are listed once, as `mlp.up_proj`."""
+    short_names = [re.split(r"\.\d+\.", name, maxsplit=1)[-1] for name in module_names]
+    return ", ".join(dict.fromkeys(short_names))
+
+
+def _check_listed_tokens(hf_model: Any, spec: AdapterSpec, layers: VocabularyLayers, token_ids: list[int]) -> None:
+    """Raise a `UserError` if the adapter cannot train the rows that `trainable_token_indices` lists."""
+    rows = hf_model.get_input_embeddings().num_embeddings
+    if max(token_ids) >= rows:
+        raise UserError(f"lora.trainable_token_indices has {max(token_ids)}, but the embedding has only {rows} rows.")
+    if layers.tied and spec.changes(layers.head) and not spec.changes(layers.embedding):
+        raise UserError(
+            "lora.trainable_token_indices cannot be combined with an adapter on a tied head, because peft could not "
+            f"load the result. Leave it out, and add {layers.embedding.split('.')[-1]} to modules_to_save."
+        )
+
+
+def _set_token_rows(spec: AdapterSpec, layers: VocabularyLayers, token_ids: list[int]) -> None:
+    """Make the spec train these tokens' rows in the embedding and the head, unless it changes a whole layer anyway."""
     if layers.tied and not spec.unties_head:
         owners = [layers.embedding]
     elif layers.tied or (layers.tied_by_config and spec.changes(layers.head)):
-        # peft would give the rows of a tied embedding to the head as well.
+        # The embedding gets no rows here, because peft would put them into the head as well.
         owners = [layers.head]
     else:
         owners = [layers.embedding, layers.head]
-    spec.token_rows = {layer: ids for layer in owners if not spec.changes(layer)}
+    spec.token_rows = {layer: token_ids for layer in owners if not spec.changes(layer)}
     if len(spec.token_rows) == 2 and layers.tied_by_config:
-        # peft would give the embedding's rows to the head too, unless the two have different lists of tokens.
-        spec.token_rows[layers.head] = [*ids, min(set(range(len(ids) + 1)) - set(ids))]
+        # peft would share the embedding's rows with the head, unless the two layers list different tokens.
+        # So the head also trains the lowest id that is not in the list.
+        extra_token = min(set(range(len(token_ids) + 1)) - set(token_ids))
+        spec.token_rows[layers.head] = [*token_ids, extra_token]
 
 
-def _modules_to_save(hf_model: Any, wanted: list[str]) -> list[str]:
-    modules = [name for name, module in hf_model.named_modules() if name and any(True for _ in module.parameters())]
-    matches: list[str] = []
-    for target in wanted:
-        found = [name for name in modules if re.search(rf"(?:^|\.)(?:{target})$", name)]
-        if not found:
-            raise UserError(f"lora.modules_to_save: {target!r} matches no module. The model has {_kinds(modules)}.")
-        matches += found
-    inside = tuple(f"{name}." for name in matches)
-    return [name for name in modules if name in matches and not name.startswith(inside)]
+def add_new_token_rows(
+    hf_model: Any, spec: AdapterSpec, tokens: TemplateTokens, read_weight: Callable[[str], Tensor]
+) -> None:
+    """Make the spec train the rows of the chat template's tokens that the model has never learnt.
 
-
-def _target_weights(hf_model: Any, wanted: list[str] | None) -> dict[str, LayerKind]:
-    kinds = adaptable_weights(hf_model)
-    in_blocks = tuple(f"{name}." for name in decoder_blocks(hf_model))
-    by_layer = {weight.removesuffix(".weight"): weight for weight in kinds}
-    defaults = [
-        layer
-        for layer, weight in by_layer.items()
-        if layer.startswith(in_blocks) and kinds[weight] != "embedding" and not ROUTER_PATTERN.search(layer)
-    ]
-    vocabulary = vocabulary_layers(hf_model)
-    chosen: set[str] = set()
-    for target in wanted or [ALL_LINEAR]:
-        # These two are large, so a broad pattern such as `model` or `.*` leaves them out.
-        named = [layer for layer in (vocabulary.embedding, vocabulary.head) if layer.split(".")[-1] in target]
-        found = defaults if target == ALL_LINEAR else list(filter(target_pattern(target).search, defaults + named))
-        if not found:
-            raise UserError(
-                f"lora.target_modules: {target!r} matches no linear layer or embedding. The layers that take an "
-                f"adapter are {_kinds([*defaults, vocabulary.embedding, vocabulary.head])}."
-            )
-        chosen.update(found)
-    return {weight: kinds[weight] for layer, weight in by_layer.items() if layer in chosen}
-
-
-def _kinds(names: Iterable[str]) -> str:
-    """Each name once, from its block down."""
-    return ", ".join(dict.fromkeys(re.split(r"\.\d+\.", name, maxsplit=1)[-1] for name in names))
-
-
-NEAR = 0.1
-"""A row is untrained if another lies within this share of its median distance to all rows."""
-
-
-class TemplateTokens(NamedTuple):
-    used: frozenset[int] = frozenset()
-    """The special tokens that the run's chat template writes, and those that end a reply."""
-    introduced: frozenset[int] = frozenset()
-    """Those among them that the model's own template and end tokens do not have."""
+    Factors in the blocks cannot teach a model to write such a token, so its replies would never end.
+    `read_weight` returns the full value of a weight, given its name.
+    """
+    layers = vocabulary_layers(hf_model)
+    rows = spec.vocabulary_size or hf_model.get_input_embeddings().num_embeddings
+    used = frozenset(token for token in tokens.used if token < rows)
+    if not used:
+        return
+    new_tokens = set(used & tokens.introduced)
+    new_tokens |= _untrained_tokens(read_weight(f"{layers.embedding}.weight"), used)
+    if not layers.tied:
+        new_tokens |= _untrained_tokens(read_weight(f"{layers.head}.weight"), used)
+    token_ids = sorted(new_tokens)
+    if token_ids:
+        _set_token_rows(spec, layers, token_ids)
+    if spec.token_rows:
+        logger.info("The tokens %s are new to the model, so their rows are trained with the adapter.", token_ids)
 
 
 @torch.no_grad()
-def untrained_tokens(weight: Tensor, candidates: frozenset[int]) -> set[int]:
-    """The candidates whose rows in this embedding or head cannot be told apart from others.
+def _untrained_tokens(weight: Tensor, candidates: frozenset[int]) -> set[int]:
+    """Return the candidates whose rows in an embedding or a head lie next to another row, to zero or to the mean row.
 
     Tokens that pre-training never saw all get the same gradient, so their rows end up together, or at zero.
-    Tokens that were added later usually start at the mean of the other rows.
+    Tokens that were added after pre-training usually start at the mean of the other rows.
     """
-    ids = sorted(candidates)
+    token_ids = sorted(candidates)
     weight = weight.float()
-    rows = weight[ids]
+    rows = weight[token_ids]
     distances = torch.cdist(rows, weight)
-    typical = distances.median(dim=1).values
-    distances[range(len(ids)), ids] = torch.inf
-    to_the_mean = (rows - weight.mean(0)).norm(dim=1)
-    nearest = torch.stack([distances.amin(1), rows.norm(dim=1), to_the_mean]).amin(0)
-    return {token for token, is_near in zip(ids, (nearest < NEAR * typical).tolist(), strict=True) if is_near}
+    median_distance = distances.median(dim=1).values
+    distances[range(len(token_ids)), token_ids] = torch.inf  # A row is not its own neighbour.
+    to_another_row = distances.amin(1)
+    to_zero = rows.norm(dim=1)
+    to_mean_row = (rows - weight.mean(0)).norm(dim=1)
+    nearest = torch.stack([to_another_row, to_zero, to_mean_row]).amin(0)
+    is_untrained = nearest < UNTRAINED_ROW_DISTANCE * median_distance
+    return {token for token, untrained in zip(token_ids, is_untrained.tolist(), strict=True) if untrained}
