@@ -1,4 +1,7 @@
-"""The first rows of an SFT run, as the trainer would get them."""
+"""The checks of SFT data in `ramet check`: how many of the first rows are cut or dropped, and what they look like.
+
+The rows go through the same loader as in a run, in the order in which they would be trained.
+"""
 
 from collections import Counter
 
@@ -10,9 +13,10 @@ from ramet.monitor.formatting import mark_trained
 from ramet.orchestrate.sft_loader import ModelLimits, SFTLoader
 from ramet.records import Sample
 
-ROWS = 512
+COUNTED_ROWS = 512
 SHOWN_ROWS = 2
-LIMITS = {"cut": 0.1, "dropped": 0.05}
+MAX_SHARE = {"cut": 0.1, "dropped": 0.05}
+"""The largest fraction of rows that may have each problem."""
 ADVICE = {
     "cut": "A cut row loses the end of its reply, and so does not teach the model to stop. Raise data.seq_len.",
     "dropped": "These rows are invalid, or have no token to train. Raise data.seq_len, or check data.loss_mask.",
@@ -20,28 +24,47 @@ ADVICE = {
 
 
 def check_rows(config: SFTConfig, renderer: Renderer, limits: ModelLimits, report: Report) -> list[Sample]:
+    """Report on the first rows of the dataset, and return their training samples for the later checks.
+
+    The first few rows are printed, and so is the first row that is cut.
+    """
     dataset = open_sft_dataset(config.data, config.seed)
     loader = SFTLoader(config.data, dataset, renderer, limits)
     samples: list[Sample] = []
     counts: Counter[str] = Counter()
-    firsts: dict[str, str] = {}
-    for number in range(min(ROWS, len(dataset))):
-        row = loader.batch(number, number + 1)
-        origin = dataset.location(dataset.row_number_at(0, number))
-        fates = [fate for fate in LIMITS if row.row_counts[fate] and fate not in firsts]
-        firsts |= dict.fromkeys(fates, origin)
-        is_shown = row.samples and config.data.type != "fake" and (number < SHOWN_ROWS or fates)
-        if is_shown and (preview := loader.preview(number)):
-            cut = "cut by seq_len, " if row.row_counts["cut"] else ""
-            text = "".join(mark_trained(*piece) for piece in preview[1]).rstrip()
-            report.say(f"{origin}, {cut}with the trained tokens in ⟦ ⟧:\n{text}\n")
-        samples += row.samples
-        counts.update(row.row_counts)
-    report.add(*(_share(fate, counts, firsts.get(fate)) for fate in LIMITS))
+    first_location: dict[str, str] = {}
+    for index in range(min(COUNTED_ROWS, len(dataset))):
+        batch = loader.batch(index, index + 1)
+        samples += batch.samples
+        counts.update(batch.row_counts)
+
+        location = dataset.location(dataset.row_number_at(0, index))
+        new_problems = [problem for problem in MAX_SHARE if batch.row_counts[problem] and problem not in first_location]
+        for problem in new_problems:
+            first_location[problem] = location
+        if batch.samples and config.data.type != "fake" and (index < SHOWN_ROWS or new_problems):
+            label = f"{location}, cut by seq_len" if batch.row_counts["cut"] else location
+            _show_row(loader, index, label, report)
+
+    for problem in MAX_SHARE:
+        report.add(_check_share(problem, counts, first_location.get(problem)))
     return samples
 
 
-def _share(fate: str, counts: Counter[str], first: str | None) -> Finding:
-    share, limit = counts[fate] / counts["read"], LIMITS[fate]
-    detail = f"{counts[fate]} of {counts['read']}, {share:.0%} (at most {limit:.0%})"
-    return judged(f"rows {fate}", share <= limit, f"{detail}, first {first}" if first else detail, ADVICE[fate])
+def _show_row(loader: SFTLoader, index: int, label: str, report: Report) -> None:
+    """Print a row as the trainer gets it, with its trained tokens marked."""
+    preview = loader.preview(index)
+    if preview:
+        _, pieces = preview
+        text = "".join(mark_trained(piece, is_trained) for piece, is_trained in pieces).rstrip()
+        report.say(f"{label}, with the trained tokens in ⟦ ⟧:\n{text}\n")
+
+
+def _check_share(problem: str, counts: Counter[str], first_location: str | None) -> Finding:
+    """Return the finding on how many rows were "cut", or on how many were "dropped"."""
+    share = counts[problem] / counts["read"]
+    limit = MAX_SHARE[problem]
+    detail = f"{counts[problem]} of {counts['read']}, {share:.0%} (at most {limit:.0%})"
+    if first_location:
+        detail += f", first {first_location}"
+    return judged(f"rows {problem}", share <= limit, detail, ADVICE[problem])

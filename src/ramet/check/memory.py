@@ -1,6 +1,7 @@
-"""What a model holds in a device's memory, in bytes by part. Worked out on the meta device: no weight is read.
+"""The memory check of `ramet check`: an estimate of a run's peak memory on one device, against what the device has.
 
-The estimated peak of a device's memory, against what the device has.
+`ModelFootprint` counts the bytes of each part of one model. `Memory` adds up the parts that a config puts on a device.
+No weight is read, because the models are built on the meta device. So this also works for a model that is too large.
 """
 
 from collections.abc import Iterable
@@ -30,185 +31,247 @@ from ramet.train.config import OptimizerConfig
 from ramet.train.micro_batches import largest_forest
 from ramet.train.optimizers import hidden_matrices
 
-FP32 = 4
-EXPERT_OVERHEAD = 1.5
-"""Experts also keep their reordered rows, and some gate in more steps than an MLP does."""
-
-
-class ModelFootprint:
-    def __init__(self, description: Any, device: torch.device, options: TrainerModelConfig | None) -> None:
-        """Without `options`, the model is frozen."""
-        with torch.device("meta"):
-            hf_model: Any = auto_model_class(description).from_config(description, dtype=torch.float32)
-        self._hf_model, self._text, self._device = hf_model, description.get_text_config(), device
-        self._width = compute_dtype(device).itemsize
-        self._options = options or TrainerModelConfig()
-        model = LanguageModel(hf_model.requires_grad_(options is not None))
-        self.cache_per_token = model.cache_bytes_per_token
-        self._experts = {weight for layer in model.routing.layers for weight in layer.experts.parameters()}
-        if options:
-            # The adapter is attached apart, since recording its base would read every weight file.
-            prepare_for_training(model, "", Path(), options.model_copy(update={"lora": None}), seed=0)
-            if options.lora:
-                inject.install_new_adapter(hf_model, options.lora, seed=0)
-        self._trained = [weight for weight in hf_model.parameters() if weight.requires_grad]
-
-    @property
-    def weights(self) -> int:
-        return FP32 * _count(self._hf_model.parameters())
-
-    @property
-    def gradients(self) -> int:
-        return FP32 * _count(self._trained)
-
-    def optimizer_state(self, config: OptimizerConfig) -> int:
-        if config.type == "sign_sgd":
-            return 0
-        with_one_slot = hidden_matrices(self._hf_model) & set(self._trained) if config.type == "muon" else ()
-        return 2 * self.gradients - FP32 * _count(with_one_slot)
-
-    def packed_copies(self, trained: bool) -> int:
-        linears = (module.weight for module in self._hf_model.modules() if isinstance(module, nn.Linear))
-        return self._width * _count(weight for weight in linears if weight.requires_grad == trained)
-
-    def activations(self, tokens: int, layout: ParallelDims) -> int:
-        """All that a forward pass keeps for the backward pass, and the head's two buffers of logits."""
-        kept = [self._kept_by(block, tokens, layout) for block in self._blocks()]
-        if ac := self._options.ac:
-            recomputed = kept[:: ac.freq]
-            kept += [max(recomputed) - sum(recomputed), len(recomputed) * tokens * self._text.hidden_size * FP32]
-        return sum(kept) + 2 * FP32 * min(head.chunk_logits(self._device), tokens * self._text.vocab_size)
-
-    def gathered(self, layout: ParallelDims) -> int:
-        """Whole under sharding: what is outside the blocks, a block with its gradient, and the block after it."""
-        if layout.shard_group == 1:
-            return 0
-        inside = {weight for block in self._blocks() for weight in block.parameters()}
-        outside = [weight for weight in self._hf_model.parameters() if weight not in inside]
-        largest = max(([*block.parameters()] for block in self._blocks()), key=_count)
-        trained = [weight for weight in (*outside, *largest) if weight.requires_grad]
-        return FP32 * self._count_on_a_rank([*outside, *largest, *largest, *trained], layout)
-
-    def _blocks(self) -> list[nn.Module]:
-        try:
-            return list(decoder_blocks(self._hf_model).values())
-        except UserError:  # a model that does not mark them can still be trained, on one rank
-            return [self._hf_model.base_model]
-
-    def _kept_by(self, block: nn.Module, tokens: int, layout: ParallelDims) -> int:
-        """A block keeps about the input and the output of each product. A token meets only its own experts."""
-        matrices = [w for name, w in block.named_parameters() if name.endswith(("weight", "proj")) and w.ndim > 1]
-        chosen = getattr(self._text, "num_experts_per_tok", None) or 1
-        shares = {weight: EXPERT_OVERHEAD * chosen if weight in self._experts else 1 for weight in matrices}
-        values = round(sum(share * sum(weight.shape[-2:]) for weight, share in shares.items()))
-        if self._width == FP32:
-            return FP32 * tokens * values
-        # Under autocast the residual stream and the norms stay in fp32, and each product keeps its weight's cast.
-        casts = self._count_on_a_rank(matrices, layout) if layout.ranks == 1 else 0  # shards are gathered in 16 bits
-        return (self._width + 1) * tokens * values + self._width * casts
-
-    def _count_on_a_rank(self, weights: Iterable[Tensor], layout: ParallelDims) -> int:
-        return sum(weight.numel() // (layout.ep if weight in self._experts else 1) for weight in weights)
-
-
-def _count(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights)
-
-
 NAME = "memory"
 GB = 10**9
-RUNTIME = {"cpu": GB // 2, "cuda": 3 * GB // 2}
-"""Python and its libraries, or CUDA's context and workspaces."""
+FP32_BYTES = 4
+RUNTIME_BYTES = {"cpu": GB // 2, "cuda": 3 * GB // 2}
+"""The fixed cost on each type of device: Python and its libraries, or CUDA's context and workspaces."""
+EXPERT_OVERHEAD = 1.5
+"""How many more activations an expert saves than an MLP. It also saves its reordered tokens, and may gate in steps."""
 REMEDIES = {
     "activations": "lower micro_batch_tokens or seq_len, or set ac",
     "optimizer state": "use lora, optim_cpu_offload on a GPU, or more devices",
     "cache": "lower inference.kv_cache_tokens",
     "frozen models": "use a smaller teacher, or give the models of seats a base_url",
 }
+"""What the user can do, by the part that takes the most memory."""
+DEFAULT_REMEDY = "use more devices, or a smaller model"
+
+
+class ModelFootprint:
+    """The number of bytes that each part of one model takes. Weights, gradients and state are counted unsharded."""
+
+    def __init__(self, hf_config: Any, device: torch.device, options: TrainerModelConfig | None) -> None:
+        """Build the model without its weights. With `options` it is set up for training, and without it is frozen."""
+        with torch.device("meta"):
+            hf_model: Any = auto_model_class(hf_config).from_config(hf_config, dtype=torch.float32)
+        hf_model.requires_grad_(options is not None)
+        model = LanguageModel(hf_model)
+        self._hf_model = hf_model
+        self._text_config = hf_config.get_text_config()
+        self._device = device
+        self._compute_bytes = compute_dtype(device).itemsize
+        self._options = options or TrainerModelConfig()
+        self._expert_weights = {weight for layer in model.routing.layers for weight in layer.experts.parameters()}
+        self.cache_per_token = model.cache_bytes_per_token
+        """The bytes of KV cache that one token takes."""
+        if options:
+            # The adapter is installed separately, because `prepare_for_training` would hash the base model's files.
+            prepare_for_training(model, "", Path(), options.model_copy(update={"lora": None}), seed=0)
+            if options.lora:
+                inject.install_new_adapter(hf_model, options.lora, seed=0)
+        self._trained_weights = [weight for weight in hf_model.parameters() if weight.requires_grad]
+
+    @property
+    def weights(self) -> int:
+        """The bytes of all weights, trained or frozen."""
+        return FP32_BYTES * _numel(self._hf_model.parameters())
+
+    @property
+    def gradients(self) -> int:
+        """The bytes of the trained weights' gradients."""
+        return FP32_BYTES * _numel(self._trained_weights)
+
+    def optimizer_state(self, config: OptimizerConfig) -> int:
+        """Return the bytes of the optimizer's state. AdamW keeps two values for each weight, and Muon keeps one."""
+        if config.type == "sign_sgd":
+            return 0
+        state = 2 * self.gradients
+        if config.type == "muon":
+            muon_weights = hidden_matrices(self._hf_model) & set(self._trained_weights)
+            state -= FP32_BYTES * _numel(muon_weights)
+        return state
+
+    def packed_copies(self, trained: bool) -> int:
+        """Return the bytes of the sampler's own copies of the trained linear layers, or of the frozen ones."""
+        weights = [module.weight for module in self._hf_model.modules() if isinstance(module, nn.Linear)]
+        return self._compute_bytes * _numel(weight for weight in weights if weight.requires_grad == trained)
+
+    def activations(self, tokens: int, dims: ParallelDims) -> int:
+        """Return the bytes that a forward pass saves for the backward pass, plus the head's two buffers of logits."""
+        per_block = [self._block_activations(block, tokens, dims) for block in self._blocks()]
+        saved = sum(per_block)
+        if self._options.ac:
+            # A checkpointed block saves only its input, and just one such block is recomputed at a time.
+            checkpointed = per_block[:: self._options.ac.freq]
+            block_inputs = len(checkpointed) * tokens * self._text_config.hidden_size * FP32_BYTES
+            saved += block_inputs + max(checkpointed) - sum(checkpointed)
+        logits = min(head.chunk_logits(self._device), tokens * self._text_config.vocab_size)
+        return saved + 2 * FP32_BYTES * logits
+
+    def gathered_weights(self, dims: ParallelDims) -> int:
+        """Return the bytes that FSDP holds unsharded at one time.
+
+        These are the weights outside the blocks and those of the current block, with their gradients, and the weights
+        of the next block.
+        """
+        if dims.shard_group == 1:
+            return 0
+        weights_by_block = [list(block.parameters()) for block in self._blocks()]
+        inside_blocks = {weight for weights in weights_by_block for weight in weights}
+        outside_blocks = [weight for weight in self._hf_model.parameters() if weight not in inside_blocks]
+        largest_block = max(weights_by_block, key=_numel)
+        in_use = outside_blocks + largest_block
+        with_gradients = [weight for weight in in_use if weight.requires_grad]
+        return FP32_BYTES * self._numel_on_rank(in_use + with_gradients + largest_block, dims)
+
+    def _blocks(self) -> list[nn.Module]:
+        try:
+            return list(decoder_blocks(self._hf_model).values())
+        except UserError:
+            # A model that does not declare its blocks can still be trained on one rank. It counts as one block.
+            return [self._hf_model.base_model]
+
+    def _block_activations(self, block: nn.Module, tokens: int, dims: ParallelDims) -> int:
+        """Return the bytes that one block saves, which are roughly the input and the output of each matmul."""
+        matrices = [
+            weight for name, weight in block.named_parameters() if name.endswith(("weight", "proj")) and weight.ndim > 1
+        ]
+        experts_per_token = getattr(self._text_config, "num_experts_per_tok", None) or 1
+        total_width = 0.0
+        for weight in matrices:
+            uses = EXPERT_OVERHEAD * experts_per_token if weight in self._expert_weights else 1
+            total_width += uses * sum(weight.shape[-2:])
+        values = tokens * round(total_width)
+        if self._compute_bytes == FP32_BYTES:
+            return FP32_BYTES * values
+        # Under autocast, the residual stream and the norms stay in fp32, which costs about one more byte per value.
+        saved = (self._compute_bytes + 1) * values
+        if dims.ranks == 1:
+            # Each matmul also saves a 16-bit cast of its weight. Sharded weights are gathered in 16 bits already.
+            saved += self._compute_bytes * self._numel_on_rank(matrices, dims)
+        return saved
+
+    def _numel_on_rank(self, weights: Iterable[Tensor], dims: ParallelDims) -> int:
+        """Count the elements of gathered weights. Even then, a rank has only its own share of the experts."""
+        return sum(weight.numel() // (dims.ep if weight in self._expert_weights else 1) for weight in weights)
+
+
+def _numel(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
 
 
 class Memory:
+    """Estimates what a config needs on one device, both for its run and for `ramet check` itself."""
+
     def __init__(self, config: RLConfig | SFTConfig, device: torch.device, longest: int) -> None:
-        """`longest` is the most tokens that a trained sequence has."""
+        """`longest` is the number of tokens in the longest sequence that will be trained."""
+        self._config = config
+        self._device = device
         self._longest = longest
-        self._config, self._device, self._on_cpu = config, device, device.type == "cpu"
-        lora = trained_lora_config(config.training_model, model_files.fetch(config.model.name))
+        self._on_cpu = device.type == "cpu"
+        self._capacity = total_host_memory() if self._on_cpu else torch.cuda.get_device_properties(device).total_memory
+
+        folder = model_files.fetch(config.model.name)
+        lora = trained_lora_config(config.training_model, folder)
         options = config.training_model.model_copy(update={"lora": lora})
         self._model = self._footprint(config.model.name, options)
-        description = model_files.read_config(model_files.fetch(config.model.name))
-        self._layout = plan_parallelism(config.deployment.ranks, options, description)
-        self._capacity = total_host_memory() if self._on_cpu else torch.cuda.get_device_properties(device).total_memory
+        self._dims = plan_parallelism(config.deployment.ranks, options, model_files.read_config(folder))
+
+        frozen_names = set(config.local_frozen_models)
         if isinstance(config, RLConfig):
-            self._batch_size, teachers = config.orchestrator.batch_size, config.orchestrator.local_teachers
+            self._batch_size = config.orchestrator.batch_size
+            frozen_names.update(config.orchestrator.local_teachers)
         else:
-            self._batch_size, teachers = config.data.batch_size, []
-        self._frozen = [self._footprint(name, None) for name in {*teachers, *config.local_frozen_models}]
+            self._batch_size = config.data.batch_size
+        self._frozen_models = [self._footprint(name, None) for name in frozen_names]
 
     def finding(self) -> Finding:
-        parts = self._of_a_run()
-        sharers = self._config.deployment.num_train_devices if self._on_cpu else 1
-        needed, available = sum(parts.values()), self._capacity / sharers
-        among = f", its share of {self._capacity / GB:.1f} GB" if sharers > 1 else ""
-        listed = ", ".join(f"{name} {size / GB:.2f}" for name, size in parts.items() if size)
-        detail = f"about {needed / GB:.1f} GB on each device (at most {available / GB:.1f} GB{among})\nIn GB: {listed}."
-        largest = max(parts, key=parts.__getitem__)
-        advice = f"The largest part is the {largest}: {REMEDIES.get(largest, 'use more devices, or a smaller model')}."
+        """Return whether the run fits each of its devices, with the estimate for every part."""
+        parts = self._run_parts()
+        needed = sum(parts.values())
+        # Ranks on a CPU share the machine's memory.
+        sharing_ranks = self._config.deployment.num_train_devices if self._on_cpu else 1
+        available = self._capacity / sharing_ranks
+
+        limit = f"at most {available / GB:.1f} GB"
+        if sharing_ranks > 1:
+            limit += f", its share of {self._capacity / GB:.1f} GB"
+        breakdown = ", ".join(f"{name} {size / GB:.2f}" for name, size in parts.items() if size)
+        detail = f"about {needed / GB:.1f} GB on each device ({limit})\nIn GB: {breakdown}."
+        largest = max(parts, key=lambda name: parts[name])
+        advice = f"The largest part is the {largest}: {REMEDIES.get(largest, DEFAULT_REMEDY)}."
         return judged(NAME, needed <= available, detail, advice)
 
     def fits_the_checks(self, sequences: int) -> bool:
-        """Whether one device holds the whole model with a sampler and a gradient. No optimizer is needed."""
-        model, tokens = self._model, sequences * min(SEQUENCE_TOKENS, self._config.context)
-        needed = (
-            RUNTIME[self._device.type] + model.weights + model.gradients + model.activations(tokens, ParallelDims())
-        )
-        if self._config.samples:
-            needed += sum(self._of_the_sampler().values())
-        if not self._on_cpu:  # the host holds the two gradients that are compared
-            return needed <= self._capacity and 2 * model.gradients <= total_host_memory()
-        if self._layout.ranks > 1:  # they share the host with this process, which keeps what it has once allocated
-            needed += self._layout.ranks * sum(self._of_a_rank(tokens // self._layout.ranks).values())
-        return needed + model.gradients <= self._capacity
+        """Return whether the other checks can run on the whole model with this many sequences.
 
-    def _of_a_run(self) -> dict[str, int]:
-        config, layout = self._config, self._layout
+        They need the unsharded model on one device, with its gradient and a sampler, but with no optimizer.
+        """
+        model = self._model
+        tokens = sequences * min(SEQUENCE_TOKENS, self._config.context)
+        needed = RUNTIME_BYTES[self._device.type] + model.weights + model.gradients
+        needed += model.activations(tokens, ParallelDims())
+        if self._config.samples:
+            needed += sum(self._sampler_parts().values())
+        if not self._on_cpu:
+            # The two gradients that are compared are both held in the host's memory.
+            return needed <= self._capacity and 2 * model.gradients <= total_host_memory()
+        needed += model.gradients  # This is the second of the two gradients.
+        ranks = self._dims.ranks
+        if ranks > 1:
+            # The ranks share the machine with this process, which does not give back memory that it has freed.
+            needed += ranks * sum(self._trainer_parts(tokens // ranks).values())
+        return needed <= self._capacity
+
+    def _run_parts(self) -> dict[str, int]:
+        """Return the bytes of everything that one training device holds at the peak of a step, by part."""
+        config = self._config
         tokens = largest_forest(config.training.micro_batch_tokens, self._device, self._batch_size, self._longest)
-        parts = self._of_a_rank(tokens // layout.cp)
+        parts = self._trainer_parts(tokens // self._dims.cp)
         if self._on_cpu or not config.training_model.optim_cpu_offload:
-            parts["optimizer state"] = self._model.optimizer_state(config.training.optim) // layout.shard_group
+            parts["optimizer state"] = self._model.optimizer_state(config.training.optim) // self._dims.shard_group
         if config.samples and not config.has_engines:
-            parts |= self._of_the_sampler()
-            # The copies of trained weights are dropped for a step, so they count only beyond what the step takes.
-            step = parts["gradients"] + parts["activations"]
-            parts["packed copies"] += max(0, self._model.packed_copies(trained=True) - step)
+            parts |= self._sampler_parts()
+            # The copies of trained weights are dropped during a step, so they count only where they exceed its needs.
+            step_bytes = parts["gradients"] + parts["activations"]
+            parts["packed copies"] += max(0, self._model.packed_copies(trained=True) - step_bytes)
         return parts
 
-    def _of_a_rank(self, tokens: int) -> dict[str, int]:
-        model, layout = self._model, self._layout
+    def _trainer_parts(self, tokens: int) -> dict[str, int]:
+        """Return the bytes that one rank needs for a backward pass over this many tokens, by part."""
         return {
-            "runtime": RUNTIME[self._device.type],
-            "weights": model.weights // layout.shard_group,
-            "gathered weights": model.gathered(layout),
-            "gradients": model.gradients // layout.shard_group,
-            "activations": model.activations(tokens, layout),
+            "runtime": RUNTIME_BYTES[self._device.type],
+            "weights": self._model.weights // self._dims.shard_group,
+            "gathered weights": self._model.gathered_weights(self._dims),
+            "gradients": self._model.gradients // self._dims.shard_group,
+            "activations": self._model.activations(tokens, self._dims),
         }
 
-    def _of_the_sampler(self) -> dict[str, int]:
-        frozen = (model.weights + model.packed_copies(trained=False) + self._cache(model) for model in self._frozen)
+    def _sampler_parts(self) -> dict[str, int]:
+        """Return the bytes that sampling on the trainer's device holds even during a step, by part."""
+        frozen_bytes = 0
+        for model in self._frozen_models:
+            frozen_bytes += model.weights + model.packed_copies(trained=False) + self._cache_bytes(model)
         return {
             "packed copies": self._model.packed_copies(trained=False),
-            "cache": self._cache(self._model),
-            "frozen models": sum(frozen),
+            "cache": self._cache_bytes(self._model),
+            "frozen models": frozen_bytes,
         }
 
-    def _cache(self, model: ModelFootprint) -> int:
-        config, tokens = self._config, self._config.inference.kv_cache_tokens
+    def _cache_bytes(self, model: ModelFootprint) -> int:
+        """Return the size of the KV cache of the trained model or of a frozen one."""
+        config = self._config
+        tokens = config.inference.kv_cache_tokens
         if tokens == "auto":
             tokens = max(config.context, default_cache_bytes(self._device) // model.cache_per_token)
         if self._on_cpu and model is self._model and isinstance(config, RLConfig):
-            # A page that is never written takes no memory, and an update frees the slots that no episode holds.
-            tokens = min(tokens, (config.orchestrator.max_off_policy_steps + 1) * self._batch_size * config.context)
+            # A page that is never written takes no memory, and each weight update frees the slots that no episode
+            # holds. So only the episodes in flight count.
+            episodes_in_flight = (config.orchestrator.max_off_policy_steps + 1) * self._batch_size
+            tokens = min(tokens, episodes_in_flight * config.context)
         return tokens * model.cache_per_token
 
     def _footprint(self, name: str, options: TrainerModelConfig | None) -> ModelFootprint:
-        description = load.load_config(name, model_files.fetch(name), self._config.context)
-        return ModelFootprint(description, self._device, options)
+        hf_config = load.load_config(name, model_files.fetch(name), self._config.context)
+        return ModelFootprint(hf_config, self._device, options)
