@@ -1,9 +1,11 @@
+"""Builds the algorithm that an `algo` table of the config describes."""
+
 from collections.abc import Mapping
 
 from ramet.algorithms import config as configs
 from ramet.algorithms.base import Algorithm
 from ramet.algorithms.custom import CustomAlgorithm
-from ramet.algorithms.distillation import Imitation, OnPolicyDistillation, SelfDistillation
+from ramet.algorithms.distillation import OnPolicyDistillation, SelfDistillation, SFTDistillation
 from ramet.algorithms.grpo import GRPO, RAE, Echo, HierarchicalGRPO, MaxRL
 from ramet.chat.renderer import Renderer
 from ramet.records import Scorer
@@ -12,6 +14,11 @@ from ramet.records import Scorer
 def build_algorithm(
     config: configs.AlgorithmConfig, policy: Scorer, renderer: Renderer, teachers: Mapping[str, Scorer]
 ) -> Algorithm:
+    """Return a new algorithm for this config.
+
+    `policy` scores tokens with the weights that are being trained, and `renderer` is the policy's chat renderer.
+    `teachers` holds the run's frozen teachers by name. Most algorithms need none of the three.
+    """
     match config:
         case configs.GRPOConfig():
             return GRPO(config)
@@ -28,6 +35,6 @@ def build_algorithm(
         case configs.OPSDConfig():
             return SelfDistillation(config, policy, renderer)
         case configs.SFTDistillationConfig():
-            return Imitation()
+            return SFTDistillation()
         case configs.CustomAlgorithmConfig():
             return CustomAlgorithm(config)

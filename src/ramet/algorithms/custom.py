@@ -1,4 +1,8 @@
-"""Advantages from the user's function."""
+"""The `custom` algorithm, which gets its advantages from a function that the user wrote.
+
+The function takes the transcripts of a group's successful episodes, and returns one entry for each. An entry is a
+number, a list with a number for each reply, or a list of lists with a number for each token.
+"""
 
 import inspect
 from collections import defaultdict
@@ -15,9 +19,12 @@ from ramet.system.user_code import import_object, user_traceback
 
 
 class CustomAlgorithm(Algorithm):
+    """An algorithm that calls the user's function on each group, and checks what the function returns."""
+
     def __init__(self, config: CustomAlgorithmConfig) -> None:
         super().__init__()
-        self._config, self._function = config, import_object(config.import_path)
+        self._config = config
+        self._function = import_object(config.import_path)
 
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         samples = []
@@ -27,43 +34,71 @@ class CustomAlgorithm(Algorithm):
         return samples
 
     async def _group_samples(self, group: Group) -> list[Sample]:
-        samples = []
         episodes = group.successful
-        advantages = self._each(await self._call(group), len(episodes), "episodes", spread=False)
+        returned = await self._call_function(group)
+        advantages = self._require_list(_to_python(returned), len(episodes), "episodes")
+        samples = []
         for episode, advantage in zip(episodes, advantages, strict=True):
-            samples += self._credit(episode, advantage)
-        # The function is not shown a timeout or a miss, which has no result of the rollout's and may have no reply.
-        lowest = min([0.0, *(advantage for episode in episodes for advantage in episode.advantages.values())])
+            samples += self._episode_samples(episode, advantage)
+
+        # The function never sees a timeout or a miss, which has no result from its rollout and may have no reply.
+        # Such an episode gets the group's lowest advantage, so that it is never preferred to a finished one.
+        finished_advantages = [advantage for episode in episodes for advantage in episode.advantages.values()]
+        lowest = min([0.0, *finished_advantages])
         for episode in group.scored:
             if episode.outcome != "ok":
-                samples += self._credit(episode, lowest)
+                samples += self._episode_samples(episode, lowest)
         return samples
 
-    async def _call(self, group: Group) -> Any:
+    async def _call_function(self, group: Group) -> Any:
+        """Call the user's function, which may be async, and report a failure with the user's traceback."""
         try:
-            returned = self._function([e.transcript(group.task) for e in group.successful], **self._config.kwargs)
+            transcripts = [episode.transcript(group.task) for episode in group.successful]
+            returned = self._function(transcripts, **self._config.kwargs)
             return await returned if inspect.isawaitable(returned) else returned
         except Exception as error:
             raise UserError(f"The algorithm {self._config.import_path} failed:\n{user_traceback(error)}") from None
 
-    def _credit(self, episode: Episode, advantage: Any) -> list[Sample]:
-        samples, turns = [], episode.own_turns
-        by_seat: dict[str, list[float]] = defaultdict(list)
-        for turn, of_turn in zip(turns, self._each(advantage, len(turns), "replies"), strict=True):
-            of_tokens = self._each(of_turn, len(turn.completion.token_ids), "tokens")
-            if not all(hasattr(value, "__float__") and np.isfinite(float(value)) for value in of_tokens):
-                raise UserError(f"{self._config.import_path} returned {of_turn!r:.80}. Advantages are finite numbers.")
+    def _episode_samples(self, episode: Episode, advantage: Any) -> list[Sample]:
+        """Return an episode's samples for the function's entry, and record each seat's mean advantage for logging."""
+        turns = episode.own_turns
+        turn_advantages = self._broadcast(advantage, len(turns), "replies")
+        samples = []
+        advantages_by_seat: dict[str, list[float]] = defaultdict(list)
+        for turn, turn_advantage in zip(turns, turn_advantages, strict=True):
+            token_advantages = self._broadcast(turn_advantage, len(turn.completion.token_ids), "tokens")
+            if not all(map(_is_finite_number, token_advantages)):
+                raise UserError(
+                    f"{self._config.import_path} returned {turn_advantage!r:.80}, "
+                    "but advantages must be finite numbers."
+                )
             if turn.train:
-                samples.append(turn_sample(turn, advantage=of_tokens, rl_weight=1))
-                by_seat[turn.seat] += of_tokens
-        episode.advantages = {seat: float(np.mean(values)) for seat, values in by_seat.items()}
+                samples.append(turn_sample(turn, advantage=token_advantages, rl_weight=1))
+                advantages_by_seat[turn.seat] += token_advantages
+        episode.advantages = {seat: float(np.mean(values)) for seat, values in advantages_by_seat.items()}
         return samples
 
-    def _each(self, value: Any, count: int, things: str, spread: bool = True) -> list[Any]:
-        """One value for each of `count` things. With `spread`, a single one stands for all."""
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if not isinstance(value, list | tuple) and spread:
-            return [value] * count
+    def _broadcast(self, value: Any, count: int, unit: str) -> list[Any]:
+        """Return one value for each of `count` replies or tokens. A value that is not a list applies to them all."""
+        value = _to_python(value)
+        if isinstance(value, list | tuple):
+            return self._require_list(value, count, unit)
+        return [value] * count
+
+    def _require_list(self, value: Any, count: int, unit: str) -> list[Any]:
+        """Return `value` as a list, or raise unless it has exactly `count` items. `unit` names them in the message."""
         if not isinstance(value, list | tuple) or len(value) != count:
-            raise UserError(f"{self._config.import_path} returned {value!r:.80} for {count} {things}.")
+            raise UserError(
+                f"{self._config.import_path} returned {value!r:.80} for {count} {unit}. "
+                "Return a list with one entry for each."
+            )
         return list(value)
+
+
+def _to_python(value: Any) -> Any:
+    """Convert an array or a tensor to plain lists and numbers, and leave any other value as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_finite_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and bool(np.isfinite(float(value)))

@@ -1,4 +1,9 @@
-"""What one attempt at an episode may spend on model calls, so that a loop that never ends is ended."""
+"""Limits the model calls of one episode, so that a rollout which loops for ever is ended.
+
+`env.budget` limits three things: the number of calls, the number of sampled tokens, and the number of *overflows* in a
+row. An overflow is a call whose prompt fills the model's context, and leaves no room for a reply. The `RolloutRunner`
+makes a new `Budget` for each attempt at an episode, and reports every call to it.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,69 +15,92 @@ from ramet.records import Turn
 from ramet.rollouts import ChatCall
 
 OVER_BUDGET = "budget"
-"""The cause of an episode that its budget ended. Its outcome is that of a timeout."""
+"""This is the `cause` of an episode that used up its budget. Such an episode has the outcome of a timeout."""
+
 CHARACTERS_PER_TOKEN = 4
-REFUSED_OVERFLOW_WEIGHT = 8
-"""A game may play on with the empty replies of `policy.chat`, but a client of the gateway has ignored an error."""
+"""This estimates the number of tokens in a message that was never tokenised."""
+
+GATEWAY_OVERFLOW_WEIGHT = 8
+"""An overflow through the OpenAI-compatible gateway counts this many times.
+
+`policy.chat` answers an overflow with an empty reply, and a game may reasonably go on with that. The gateway answers
+with an error, so a client that keeps calling is ignoring errors.
+"""
 
 
-class _Size(NamedTuple):
-    messages: int
-    last_characters: int
+class _PromptSize(NamedTuple):
+    """A cheap measure of a conversation's length. Comparing two of these tells whether the conversation has grown."""
+
+    message_count: int
+    last_message_characters: int
 
 
 class Budget:
+    """Counts what one attempt at an episode has spent, against the limits in `env.budget`."""
+
     def __init__(self, config: BudgetConfig) -> None:
         self._config = config
         self._calls = 0
         self._tokens = 0
-        # These are by seat, since a judge may have a longer context, and they last until the seat gets a reply.
+        # Overflows are counted for each seat (agent), because a judge may have a longer context than the policy.
+        # A seat's count is reset when it gets a real reply.
         self._overflows: Counter[str] = Counter()
-        self._overflowed_size: dict[str, _Size] = {}
-        self._failure: UserError | None = None
+        self._last_overflow_size: dict[str, _PromptSize] = {}
+        self._last_failure: UserError | None = None
 
     def begin_call(self, call: ChatCall) -> JobResult | None:
-        """Count a call, or return how the episode ends if it has nothing left for one."""
-        limits = self._config
-        spent = {
-            "calls": (self._calls, limits.calls),
-            "tokens": (self._tokens, limits.tokens),
-            "overflows": (self._overflows[call.seat], limits.overflows),
-        }
-        for name, (amount, limit) in spent.items():
-            if limit is not None and amount >= limit:
-                return self._ending(f"It used up env.budget.{name} ({limit:,}), and went on calling the model.")
+        """Count a call and return None. If the budget is used up, return the result that ends the episode instead."""
+        usage = [
+            ("calls", self._calls, self._config.calls),
+            ("tokens", self._tokens, self._config.tokens),
+            ("overflows", self._overflows[call.seat], self._config.overflows),
+        ]
+        for name, spent, limit in usage:
+            if limit is not None and spent >= limit:
+                return self._over_budget(name, limit)
         self._calls += 1
         return None
 
-    def note_reply(self, call: ChatCall, turn: Turn) -> None:
-        self._failure = None
+    def record_reply(self, call: ChatCall, turn: Turn) -> None:
+        """Count the tokens of an answered call, and whether its prompt overflowed."""
+        self._last_failure = None
         self._tokens += turn.completion_tokens
-        if turn.reply.finish_reason == "context" and not (turn.completion_tokens or turn.reply.text):
-            self._note_overflow(call, turn)
+        is_empty = not (turn.completion_tokens or turn.reply.text)
+        if turn.reply.finish_reason == "context" and is_empty:
+            self._record_overflow(call, turn)
         else:
             self._overflows.pop(call.seat, None)
-            self._overflowed_size.pop(call.seat, None)
+            self._last_overflow_size.pop(call.seat, None)
 
-    def note_failure(self, error: UserError) -> None:
-        self._failure = error
+    def record_failure(self, error: UserError) -> None:
+        """Remember that the latest call failed, in case the rollout uses up its budget by retrying it."""
+        self._last_failure = error
 
-    def _note_overflow(self, call: ChatCall, turn: Turn) -> None:
-        """Only a conversation that keeps growing counts. An agent that shortens it is on its way back."""
-        size = _Size(len(turn.messages), len(str(turn.messages[-1])))
-        earlier = self._overflowed_size.get(call.seat)
-        if earlier and size <= earlier:
+    def _record_overflow(self, call: ChatCall, turn: Turn) -> None:
+        """Count an overflow if the conversation has grown. An agent that is shortening it may be about to recover."""
+        size = _PromptSize(len(turn.messages), len(str(turn.messages[-1])))
+        previous = self._last_overflow_size.get(call.seat)
+        if previous and size <= previous:
             return
-        self._overflowed_size[call.seat] = size
-        through_the_gateway = call.number is None
-        self._overflows[call.seat] += REFUSED_OVERFLOW_WEIGHT if through_the_gateway else 1
-        if earlier:  # No context bounds what is added now, and all of it is kept.
-            added = size.last_characters - (earlier.last_characters if size.messages == earlier.messages else 0)
-            self._tokens += added // CHARACTERS_PER_TOKEN
+        self._last_overflow_size[call.seat] = size
 
-    def _ending(self, why: str) -> JobResult:
-        if self._failure is None:
-            return JobResult("timeout", cause=OVER_BUDGET, error=why)
-        # A rollout that keeps retrying a call that fails, as in an outage, shows nothing about the policy.
-        cause = type(self._failure).__name__
-        return JobResult("error", cause=cause, error=f"{why} Its last call had failed: {self._failure}")
+        # Only `policy.chat` numbers its calls.
+        came_through_gateway = call.number is None
+        self._overflows[call.seat] += GATEWAY_OVERFLOW_WEIGHT if came_through_gateway else 1
+
+        if previous:
+            # The context no longer limits what the rollout adds, yet every message is stored. So it is charged for.
+            added_characters = size.last_message_characters
+            if size.message_count == previous.message_count:
+                added_characters -= previous.last_message_characters
+            self._tokens += added_characters // CHARACTERS_PER_TOKEN
+
+    def _over_budget(self, name: str, limit: int) -> JobResult:
+        """Return the result of an episode that has used up the limit with this name."""
+        message = f"The episode used up env.budget.{name} ({limit:,}), and went on calling the model."
+        if self._last_failure is None:
+            return JobResult("timeout", cause=OVER_BUDGET, error=message)
+        # A rollout that keeps retrying a failing call, as in an outage, says nothing about the policy. So it ends as
+        # an error, which is not trained on, and not as a timeout, which gets the lowest reward.
+        cause = type(self._last_failure).__name__
+        return JobResult("error", cause=cause, error=f"{message} Its last call had failed: {self._last_failure}")

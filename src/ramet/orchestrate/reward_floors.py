@@ -1,4 +1,8 @@
-"""The reward that training gives to a timeout or a miss: the lowest that its source has given, and at most 0."""
+"""Gives a reward to the training episodes that did not finish: timeouts, and misses (replies that an SDK cannot use).
+
+If those episodes were left out, the policy would pay nothing for hanging on the tasks that it finds hard. So they get
+the *floor*: the lowest reward that their source has given in the run, or 0 if that is lower.
+"""
 
 from collections import defaultdict
 
@@ -8,37 +12,42 @@ from ramet.rollouts import Result
 
 
 class RewardFloors:
-    """The rewards that one training source has given so far.
+    """The range of the rewards that one training source has given so far, overall and for each seat (agent).
 
-    The group alone would not do. Where the worst episodes hang, those that finish show only the good end of the range.
+    The range covers the whole run, because one group is not enough. If its worst episodes hang, those that finish show
+    only the good end of the range.
     """
 
     def __init__(self) -> None:
         self.rewards = RewardRange()
-        self._seats: defaultdict[str, RewardRange] = defaultdict(RewardRange)
+        self._seat_rewards: defaultdict[str, RewardRange] = defaultdict(RewardRange)
 
     def observe(self, group: Group) -> None:
+        """Widen the ranges to include the rewards of a group's successful episodes."""
         for episode in group.successful:
             assert episode.reward is not None
             self.rewards.include([episode.reward])
             for seat, reward in episode.seat_rewards.items():
-                self._seats[seat].include([reward])
+                self._seat_rewards[seat].include([reward])
 
     def score_unfinished(self, group: Group) -> None:
-        """Give the group's timeouts and misses a result, by which algorithms take them as members of the group."""
+        """Give a group's timeouts and misses the floor as their result, so that algorithms train on them."""
         for episode in group.episodes:
             if episode.outcome in ("timeout", "miss"):
                 episode.result = Result(self._floor(episode), passed=False)
 
     def state(self) -> dict[str, list[float] | dict[str, list[float]]]:
-        return {"rewards": self.rewards.extremes, "seats": {seat: own.extremes for seat, own in self._seats.items()}}
+        """Return what a checkpoint stores. Its keys are the arguments of `restore`."""
+        seats = {seat: rewards.extremes for seat, rewards in self._seat_rewards.items()}
+        return {"rewards": self.rewards.extremes, "seats": seats}
 
     def restore(self, rewards: list[float], seats: dict[str, list[float]]) -> None:
         self.rewards.include(rewards)
         for seat, extremes in seats.items():
-            self._seats[seat].include(extremes)
+            self._seat_rewards[seat].include(extremes)
 
     def _floor(self, episode: Episode) -> float | dict[str, float]:
-        if not (self._seats and episode.own_turns):
+        """Return the reward of an unfinished episode. It has one for each seat if the source gives rewards by seat."""
+        if not self._seat_rewards or not episode.own_turns:
             return self.rewards.floor
-        return {turn.seat: min(self._seats[turn.seat].floor, self.rewards.floor) for turn in episode.own_turns}
+        return {turn.seat: min(self._seat_rewards[turn.seat].floor, self.rewards.floor) for turn in episode.own_turns}

@@ -1,4 +1,7 @@
-"""Groups in numbers."""
+"""Computes the metrics that describe an RL step's episodes: their outcomes, rewards, lengths and staleness.
+
+The metrics of the loss and the optimizer come from `ramet.train`. docs/run-directory.md describes every key.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,26 +13,16 @@ from ramet.records import Episode, Group, Metrics
 
 
 def train_metrics(groups: Sequence[Group], version: int, ranges: Mapping[str, RewardRange]) -> Metrics:
-    """`version` is the one that is trained on them, and `ranges` has the rewards of each source so far."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    outcomes = Counter(episode.outcome for episode in episodes)
-    metrics: Metrics = {
-        "episodes/ok": outcomes["ok"],
-        "episodes/errors": outcomes["error"],
-        "episodes/timeouts": outcomes["timeout"],
-        "episodes/misses": outcomes["miss"],
-        "episodes/overflowed": sum(any(t.reply.finish_reason == "context" for t in e.turns) for e in episodes),
-        "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
-    }
-    metrics |= Counter(
-        f"failures/{group.source}/{episode.cause}"
-        for group in groups
-        for episode in group.episodes
-        if episode.outcome in ("error", "timeout")
-    )
-    metrics |= _caught_metrics(groups)
-    if outcomes["miss"] or any(ranges[group.source].extremes for group in groups):
+    """Return the metrics of a step's groups, after the algorithm has given them their advantages.
+
+    `version` is the version of the weights that the step trains. `ranges` holds the range of each source's rewards so
+    far, which decides what an episode without a reward counts as.
+    """
+    metrics = _outcome_metrics(groups) | _caught_error_metrics(groups)
+    # Until a source has had a reward or a miss, nothing shows what its failed episodes should count as.
+    if metrics["episodes/misses"] or any(ranges[group.source].extremes for group in groups):
         metrics |= _reward_metrics(groups, ranges)
+
     scored = [episode for group in groups for episode in group.scored]
     if not scored:
         return metrics
@@ -41,32 +34,52 @@ def train_metrics(groups: Sequence[Group], version: int, ranges: Mapping[str, Re
         "staleness/mean": fmean(staleness),
         "staleness/max": max(staleness),
     }
+    # Distillation gives no advantages.
     if any(episode.advantage is not None for episode in scored):
-        metrics["groups/no_signal"] = fmean(
-            not any(any(e.advantages.values()) for e in group.episodes) for group in groups
-        )
+        metrics["groups/no_signal"] = fmean(not _has_signal(group) for group in groups)
     return metrics
 
 
 def explain_no_signal(groups: Sequence[Group]) -> str:
-    episodes = [episode for group in groups for episode in group.episodes]
-    answered = [episode for episode in episodes if episode.outcome in ("ok", "miss")]
-    if not answered:
+    """Return the likeliest reason why these groups give nothing to train on, worded to follow a colon in a message."""
+    episodes = [episode for episode in _all_episodes(groups) if episode.outcome in ("ok", "miss")]
+    if not episodes:
         return "every episode failed"
-    if not any(turn.train for episode in answered for turn in episode.turns):
+    if not any(turn.train for episode in episodes for turn in episode.turns):
         return "no episode made a model call that is trained"
-    if all(any(error.kind == "tool_bug" for error in episode.caught.counts) for episode in answered):
+    if all(_hit_tool_bug(episode) for episode in episodes):
         return "a tool failed in every episode, with what looks like a bug in its code"
-    if all(episode.cut_off for episode in answered):
+    if all(episode.cut_off for episode in episodes):
         return (
             "every reply was cut off, and rewards are equal within each group. Raise max_completion_tokens or seq_len"
         )
-    if all(episode.outcome == "miss" for episode in answered):
-        return f"the agent's SDK could use none of the model's replies ({answered[0].cause})"
+    if all(episode.outcome == "miss" for episode in episodes):
+        return f"the agent's SDK could use none of the model's replies ({episodes[0].cause})"
     return "rewards are equal within each group. The tasks may be too hard or too easy, or the reward too coarse"
 
 
-def _caught_metrics(groups: Sequence[Group]) -> Metrics:
+def _outcome_metrics(groups: Sequence[Group]) -> Metrics:
+    """Count the episodes by their outcome, and the failures by their source and cause."""
+    episodes = _all_episodes(groups)
+    outcomes = Counter(episode.outcome for episode in episodes)
+    metrics: Metrics = {
+        "episodes/ok": outcomes["ok"],
+        "episodes/errors": outcomes["error"],
+        "episodes/timeouts": outcomes["timeout"],
+        "episodes/misses": outcomes["miss"],
+        "episodes/overflowed": sum(_ran_out_of_context(episode) for episode in episodes),
+        "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
+    }
+    for group in groups:
+        for episode in group.episodes:
+            if episode.outcome in ("error", "timeout"):
+                key = f"failures/{group.source}/{episode.cause}"
+                metrics[key] = metrics.get(key, 0) + 1
+    return metrics
+
+
+def _caught_error_metrics(groups: Sequence[Group]) -> Metrics:
+    """Count the tool calls, and the errors that did not end their episodes, overall and by source and cause."""
     overall = CaughtCounts()
     by_source: defaultdict[str, CaughtCounts] = defaultdict(CaughtCounts)
     for group in groups:
@@ -81,38 +94,67 @@ def _caught_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def _reward_metrics(groups: Sequence[Group], ranges: Mapping[str, RewardRange]) -> Metrics:
-    """Means over every episode. An error counts as the lowest reward, and in the upper bound as the highest."""
+    """Return the mean reward over all episodes, for each source and overall.
+
+    What an error would have earned is unknown. It counts as the lowest reward in the mean, and as the highest in an
+    upper bound, which is reported only where the two differ.
+    """
     metrics: Metrics = {}
-    every_low: list[float] = []
-    every_high: list[float] = []
-    for name in sorted({group.source for group in groups}):
-        episodes = [episode for group in groups if group.source == name for episode in group.episodes]
-        low = [_counted_reward(episode, ranges[name], if_error=ranges[name].floor) for episode in episodes]
-        high = [_counted_reward(episode, ranges[name], if_error=ranges[name].ceiling) for episode in episodes]
-        metrics[f"train/{name}/reward"] = fmean(low)
-        if high != low:
-            metrics[f"train/{name}/reward_upper_bound"] = fmean(high)
-        metrics |= {f"train/{name}/{key}": mean for key, mean in _named_means(episodes).items()}
-        every_low += low
-        every_high += high
-    metrics["reward/mean"] = fmean(every_low)
-    if every_high != every_low:
-        metrics["reward/upper_bound"] = fmean(every_high)
+    all_lows: list[float] = []
+    all_highs: list[float] = []
+    for source in sorted({group.source for group in groups}):
+        episodes = _all_episodes([group for group in groups if group.source == source])
+        rewards = ranges[source]
+        lows = [_counted_reward(episode, rewards, if_error=rewards.floor) for episode in episodes]
+        highs = [_counted_reward(episode, rewards, if_error=rewards.ceiling) for episode in episodes]
+        metrics[f"train/{source}/reward"] = fmean(lows)
+        if highs != lows:
+            metrics[f"train/{source}/reward_upper_bound"] = fmean(highs)
+        metrics |= {f"train/{source}/{key}": mean for key, mean in _named_means(episodes).items()}
+        all_lows += lows
+        all_highs += highs
+    metrics["reward/mean"] = fmean(all_lows)
+    if all_highs != all_lows:
+        metrics["reward/upper_bound"] = fmean(all_highs)
     return metrics
 
 
 def _counted_reward(episode: Episode, rewards: RewardRange, if_error: float) -> float:
+    """Return the reward that an episode counts as in a mean. A timeout or a miss counts as the lowest."""
     if episode.outcome == "ok" and episode.reward is not None:
         return episode.reward
-    return if_error if episode.outcome == "error" else rewards.floor
+    if episode.outcome == "error":
+        return if_error
+    return rewards.floor
 
 
 def _named_means(episodes: Sequence[Episode]) -> Metrics:
+    """Return the means of the seats' rewards, the parts of the reward, and the metrics that the rollouts logged."""
     named = NamedMeans()
     for episode in episodes:
         if episode.outcome == "ok" and episode.result:
             named.add("seats", episode.seat_rewards)
             named.add("parts", episode.result.parts)
             named.add("metrics", episode.result.metrics)
-    means = named.means(unfinished=sum(episode.outcome != "ok" for episode in episodes))
-    return {f"{kind}/{name}": mean for kind, own in means.items() for name, mean in own.items()}
+    unfinished = sum(episode.outcome != "ok" for episode in episodes)
+    metrics: Metrics = {}
+    for kind, means in named.means(unfinished=unfinished).items():
+        metrics |= {f"{kind}/{name}": mean for name, mean in means.items()}
+    return metrics
+
+
+def _all_episodes(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def _has_signal(group: Group) -> bool:
+    """Return whether any episode of the group has an advantage other than 0."""
+    return any(any(episode.advantages.values()) for episode in group.episodes)
+
+
+def _ran_out_of_context(episode: Episode) -> bool:
+    return any(turn.reply.finish_reason == "context" for turn in episode.turns)
+
+
+def _hit_tool_bug(episode: Episode) -> bool:
+    return any(error.kind == "tool_bug" for error in episode.caught.counts)
