@@ -1,3 +1,5 @@
+"""Builders of small episodes and groups, for the tests of algorithms."""
+
 from dataclasses import replace
 
 from ramet.records import Completion, Episode, Group, Request, Turn
@@ -20,14 +22,18 @@ def turn(prompt, tokens, train=True):
 
 
 def episode(reward, *reply_lengths, feedback=2):
-    """After a prompt of 3 tokens, with `feedback` more between replies. A reward of None is a failure."""
-    turns, history = [], [7, 7, 7]
+    """Return an episode with replies of these lengths. A reward of None makes it an error.
+
+    The first prompt has 3 tokens, and the environment adds `feedback` more after each reply.
+    """
+    turns = []
+    history = [7, 7, 7]
     for length in reply_lengths or (1,):
         turns.append(turn(history, [8] * length))
         history = history + [8] * length + [9] * feedback
-    return Episode(
-        "id", 0, turns, outcome="error" if reward is None else "ok", result=None if reward is None else Result(reward)
-    )
+    if reward is None:
+        return Episode("id", 0, turns, outcome="error")
+    return Episode("id", 0, turns, outcome="ok", result=Result(reward))
 
 
 def group(*episodes, task=None):
@@ -35,6 +41,6 @@ def group(*episodes, task=None):
 
 
 def seated(name="id", **rewards):
-    """A turn of one token for each seat."""
+    """Return a multi-agent episode with these rewards by seat, in which each seat has one turn of one token."""
     turns = [replace(turn([7], [8]), seat=seat) for seat in rewards]
     return Episode(name, 0, turns, outcome="ok", result=Result(rewards))

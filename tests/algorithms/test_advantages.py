@@ -1,3 +1,5 @@
+"""GRPO, MaxRL and custom algorithms give the advantages that the manual's formulas say."""
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from tests.algorithms.groups import episode, group
 
 
 async def advantages(algorithm, *episodes):
+    """Return each episode's advantage in one group, after checking that all its tokens have that advantage."""
     samples = await algorithm.samples([group(*episodes)])
     on_tokens = [advantage for sample in samples for advantage in sample.targets["advantage"]]
     assert on_tokens == pytest.approx(
@@ -21,7 +24,7 @@ def grpo(**options):
     return GRPO(GRPOConfig(**options))
 
 
-async def test_a_failure_leaves_its_group():
+async def test_an_error_is_left_out_of_its_group():
     assert await advantages(grpo(), episode(1.0), episode(0.0), episode(None)) == [0.5, -0.5, None]
 
 
@@ -34,12 +37,17 @@ async def test_equal_rewards_give_exactly_zero(algorithm, reward, count):
 @pytest.mark.parametrize("seed", range(12))
 async def test_grpo_options_match_their_formulas(seed):
     rng = np.random.default_rng(seed)
-    penalty, weighted, scaled = seed % 2, seed // 2 % 2, seed // 4 % 2
-    rewards, replies = rng.normal(size=5), [rng.integers(1, 9, rng.integers(1, 4)) for _ in range(5)]
+    # The seed's bits choose the options, so that every combination of them is tried.
+    penalty = seed % 2
+    weighted = seed // 2 % 2
+    scaled = seed // 4 % 2
+    rewards = rng.normal(size=5)
+    replies = [rng.integers(1, 9, rng.integers(1, 4)) for _ in range(5)]
     episodes = [episode(reward, *lengths) for reward, lengths in zip(rewards.tolist(), replies, strict=True)]
-    output, turns = np.array([sum(lengths) for lengths in replies]), np.array([len(lengths) for lengths in replies])
-    given = 3 + 2 * (turns - 1)
-    cost = 0.25 * output / output.max() + 0.1 * given / given.max() + 0.1 * turns / turns.max()
+    output = np.array([sum(lengths) for lengths in replies])
+    turns = np.array([len(lengths) for lengths in replies])
+    inputs = 3 + 2 * (turns - 1)
+    cost = 0.25 * output / output.max() + 0.1 * inputs / inputs.max() + 0.1 * turns / turns.max()
     rewards = rewards - penalty * abs(rewards.mean()) * cost
     expected = rewards - ((output * rewards).sum() / output.sum() if weighted else rewards.mean())
     expected /= rewards.std(ddof=1) + 1e-4 if scaled else 1
@@ -54,9 +62,9 @@ async def test_grpo_options_match_their_formulas(seed):
 async def test_prompt_aggregation_is_the_mean_of_the_groups_means():
     groups = [group(episode(1.0, 2), episode(0.0, 4)), group(episode(3.0, 9), episode(0.0, 1)), group(episode(1.0, 5))]
     targets = np.concatenate([sample.targets for sample in await grpo(loss_aggregation="prompt").samples(groups)])
-    members = targets[targets["advantage"] != 0]
+    with_advantage = targets[targets["advantage"] != 0]
     expected = ((2 * 0.5 - 4 * 0.5) / 6 + (9 * 1.5 - 1.5) / 10) / 2
-    assert (members["advantage"] * members["rl_weight"]).mean() == pytest.approx(expected)
+    assert (with_advantage["advantage"] * with_advantage["rl_weight"]).mean() == pytest.approx(expected)
 
 
 async def test_max_rl_divides_by_a_positive_mean():

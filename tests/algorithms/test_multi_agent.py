@@ -1,3 +1,5 @@
+"""Where rewards are given by seat, each algorithm compares a seat with the right baseline."""
+
 import pytest
 
 from ramet.algorithms.config import GRPOConfig, HierarchicalGRPOConfig, RAEConfig

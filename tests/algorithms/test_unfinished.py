@@ -1,4 +1,4 @@
-"""A timeout or a miss is a member of its group, and never the better one."""
+"""An episode that timed out or was a miss is trained with its group, and is never preferred to a finished one."""
 
 from dataclasses import replace
 
@@ -29,46 +29,47 @@ def unfinished(finished, outcome="timeout"):
 
 
 def scored(*episodes, floors=None):
+    """Return a group in which the unfinished episodes have been given their reward, as in a training step."""
     floors = floors or RewardFloors()
-    own = group(*episodes)
-    floors.observe(own)
-    floors.score_unfinished(own)
-    return own
+    mixed_group = group(*episodes)
+    floors.observe(mixed_group)
+    floors.score_unfinished(mixed_group)
+    return mixed_group
 
 
 @pytest.mark.parametrize("outcome", ["timeout", "miss"])
-async def test_it_is_trained_as_a_wrong_answer_and_an_error_is_left_out(outcome):
-    own = scored(episode(1.0), episode(0.0), unfinished(episode(0.0), outcome), episode(None))
-    samples = await GRPO(GRPOConfig()).samples([own])
+async def test_an_unfinished_episode_is_trained_as_a_wrong_answer_and_an_error_is_left_out(outcome):
+    mixed_group = scored(episode(1.0), episode(0.0), unfinished(episode(0.0), outcome), episode(None))
+    samples = await GRPO(GRPOConfig()).samples([mixed_group])
     assert [sample.targets["advantage"][0] for sample in samples] == pytest.approx([2 / 3, -1 / 3, -1 / 3])
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("rewards", [(1.0, 0.0), (-1.0, -5.0), (-3.0, -3.0), (7.0, -2.0)])
 @pytest.mark.parametrize("place", [0, 2])
-async def test_it_never_has_the_higher_advantage(name, rewards, place, tmp_path):
+async def test_an_unfinished_episode_never_has_the_higher_advantage(name, rewards, place, tmp_path):
     episodes = [episode(reward, 9) for reward in rewards]
     episodes.insert(place, unfinished(episode(0.0, 1)))  # It is the shortest.
     await ALGORITHMS[name](tmp_path).samples([scored(*episodes)])
-    assert episodes[place].advantage == min(own.advantage for own in episodes) <= 0
+    assert episodes[place].advantage == min(member.advantage for member in episodes) <= 0
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-async def test_no_seat_gains_by_it(name, tmp_path):
+async def test_no_seat_gains_from_an_unfinished_episode(name, tmp_path):
     episodes = seated("x", a=5, b=-1), seated("y", a=4, b=-2), unfinished(seated("z", a=0, b=0))
     await ALGORITHMS[name](tmp_path).samples([scored(*episodes)])
     assert episodes[2].advantages.keys() == {"a", "b"}
-    assert max(episodes[2].advantages.values()) <= min(min(own.advantages.values()) for own in episodes[:2])
+    assert max(episodes[2].advantages.values()) <= min(min(other.advantages.values()) for other in episodes[:2])
 
 
-def test_its_reward_is_the_lowest_of_the_run_even_after_a_resume():
+def test_an_unfinished_episode_gets_the_lowest_reward_of_the_run_even_after_a_resume():
     before = RewardFloors()
     before.observe(group(episode(-1.0), episode(-5.0)))
     floors = RewardFloors()
     floors.restore(**before.state())
-    own = scored(episode(-1.0), unfinished(episode(0.0)), episode(None), episode(None), floors=floors)
-    assert [episode.reward for episode in own.scored] == [-1, -5]
-    metrics = train_metrics([own], 0, {"source": floors.rewards})
+    mixed_group = scored(episode(-1.0), unfinished(episode(0.0)), episode(None), episode(None), floors=floors)
+    assert [episode.reward for episode in mixed_group.scored] == [-1, -5]
+    metrics = train_metrics([mixed_group], 0, {"source": floors.rewards})
     assert (metrics["reward/mean"], metrics["reward/upper_bound"]) == (-16 / 4, -8 / 4)
 
 

@@ -14,7 +14,7 @@ from ramet.algorithms.base import turn_sample
 from ramet.chat.renderer import Renderer
 from ramet.env.jobs import RolloutJob
 from ramet.env.policy import Policy
-from ramet.orchestrate.chat_clients import TokenChatClient
+from ramet.orchestrate.chat_clients import ChatModel, TokenChatClient
 from ramet.orchestrate.config import SamplingConfig
 from ramet.orchestrate.conversation import Conversation
 from ramet.records import Completion, Episode, Group
@@ -27,32 +27,32 @@ def tokenizer():
     return tiny.tokenizer()
 
 
-class Game:
-    """A worker's policy and the launcher's conversation, with everything between them pickled."""
+class LongEpisode:
+    """Connects a worker's `Policy` to a `Conversation`, and counts the bytes that would pass between the processes."""
 
     def __init__(self, tokenizer):
         self._tokenizer = tokenizer
         self.episode = Episode("episode", 0)
         self.sent_bytes = 0
         client = TokenChatClient("tiny", Renderer(tokenizer), None, SimpleNamespace(sample=self._sample), 10**6)
-        self._conversation = Conversation(self.episode, (client, SamplingConfig()), {})
+        self._conversation = Conversation(self.episode, ChatModel(client, SamplingConfig()), {})
         self.policy = Policy(RolloutJob({}, "episode", 0, "", ""), self._ask)
 
     async def _sample(self, episode_id, sampler, request):
         return Completion([70, tiny.END], [-1.0, -1.0], finish_reason="stop")
 
     async def _ask(self, call):
-        return self._carried(await self._conversation.chat(self._carried(call)))
+        return self._send(await self._conversation.chat(self._send(call)))
 
-    def _carried(self, value):
+    def _send(self, value):
         data = pickle.dumps(value)
         self.sent_bytes += len(data)
         return pickle.loads(data)
 
     async def chat(self, messages):
         reply = await self.policy.chat(messages)
-        hf_model = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert type(reply.prompt_ids) is list and reply.prompt_ids == hf_model
+        expected_ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert type(reply.prompt_ids) is list and reply.prompt_ids == expected_ids
         assert self.episode.turns[-1].messages == messages
         return reply
 
@@ -75,45 +75,45 @@ def user(text):
 async def test_ten_times_the_turns_send_hold_and_store_ten_times_as_much(tokenizer):
     sizes = []
     for turns in (40, 400):
-        game = Game(tokenizer)
-        await game.talk(turns)
-        samples = [turn_sample(turn) for turn in game.episode.turns]
-        held = [len(pickle.dumps(value)) for value in (game.episode.turns, samples, game.record())]
-        sizes.append(np.array([game.sent_bytes, *held]))
+        rollout = LongEpisode(tokenizer)
+        await rollout.talk(turns)
+        samples = [turn_sample(turn) for turn in rollout.episode.turns]
+        pickled_sizes = [len(pickle.dumps(value)) for value in (rollout.episode.turns, samples, rollout.record())]
+        sizes.append(np.array([rollout.sent_bytes, *pickled_sizes]))
     assert (sizes[1] <= 12 * sizes[0]).all()
-    for sample, turn in zip(pickle.loads(pickle.dumps(samples)), game.episode.turns, strict=True):
+    for sample, turn in zip(pickle.loads(pickle.dumps(samples)), rollout.episode.turns, strict=True):
         assert sample.token_ids.tolist() == turn.request.prompt_ids + turn.completion.token_ids
 
 
 async def test_a_rollout_may_edit_branch_and_shorten_its_conversation(tokenizer):
-    game = Game(tokenizer)
-    messages = await game.talk(40)
-    first = await game.chat(messages)
+    rollout = LongEpisode(tokenizer)
+    messages = await rollout.talk(40)
+    first = await rollout.chat(messages)
     before = asdict(first)
-    await game.chat([*messages, first.message, user("A side question.")])
+    await rollout.chat([*messages, first.message, user("A side question.")])
     messages += [first.message, user("The main line.")]
-    await game.chat(messages)
-    await game.chat(messages)
+    await rollout.chat(messages)
+    await rollout.chat(messages)
     messages[30]["content"] = "Changed in place."
-    await game.chat(messages)
-    await game.chat([dict(message) for message in messages] + [first.message, user("Rebuilt.")])
-    await game.chat(messages[:1] + messages[-4:])
+    await rollout.chat(messages)
+    await rollout.chat([dict(message) for message in messages] + [first.message, user("Rebuilt.")])
+    await rollout.chat(messages[:1] + messages[-4:])
     assert asdict(first) == before
-    assert game.episode.turns[40].messages[30] == user("Turn 014.")
+    assert rollout.episode.turns[40].messages[30] == user("Turn 014.")
 
     manual = (Path(__file__).parents[2] / "docs" / "run-directory.md").read_text()
     names = {}
     exec(re.search(r"def prompts_of.*?return prompts", manual, re.DOTALL)[0], names)
-    record = game.record()
+    record = rollout.record()
     assert all("prompt" in turn for turn in record["turns"][:33]) and "prompt" not in record["turns"][40]
-    for indices, turn in zip(names["prompts_of"](record), game.episode.turns, strict=True):
+    for indices, turn in zip(names["prompts_of"](record), rollout.episode.turns, strict=True):
         assert [record["messages"][index] for index in indices] == turn.messages
 
 
 async def test_a_long_chain_of_turns_ends_at_a_fork(tokenizer):
-    game = Game(tokenizer)
-    messages = await game.talk(20)
-    await game.chat(messages)
-    await game.chat([*messages[:30], user("Another way.")])
-    await game.chat([*messages, game.episode.turns[20].reply.message, user("Back to the first.")])
-    assert [turn.depth for turn in game.episode.turns] == [*range(21), 0, 0]
+    rollout = LongEpisode(tokenizer)
+    messages = await rollout.talk(20)
+    await rollout.chat(messages)
+    await rollout.chat([*messages[:30], user("Another way.")])
+    await rollout.chat([*messages, rollout.episode.turns[20].reply.message, user("Back to the first.")])
+    assert [turn.depth for turn in rollout.episode.turns] == [*range(21), 0, 0]

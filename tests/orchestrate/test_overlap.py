@@ -1,6 +1,7 @@
-"""Eval sources are held out from training."""
+"""The tasks of eval sources are held out from training, and a run in which they overlap is refused."""
 
 import json
+import math
 
 import pytest
 
@@ -15,7 +16,7 @@ from ramet.orchestrate.source import Source, running_sources
 from ramet.recipes.launch import launch
 from tests.runs import rl_config, source
 
-GIVEN = """
+CUSTOM_ENVIRONMENT = """
 from ramet import Environment
 
 def env(tasks, iterator=False, game=None):
@@ -23,13 +24,19 @@ def env(tasks, iterator=False, game=None):
 """
 
 
+@pytest.fixture(autouse=True)
+def no_scan_deadline(monkeypatch):
+    """Let the first comparison read every task, however slow the machine is."""
+    monkeypatch.setattr(overlap, "MAX_SCAN_SECONDS", math.inf)
+
+
 def builtin(env_id, **args):
     return {"name": "tasks", "env": {"id": env_id, "args": args, "workers": 0}}
 
 
 @pytest.fixture
-def given(tmp_path):
-    (tmp_path / "given.py").write_text(GIVEN)
+def custom_env(tmp_path):
+    (tmp_path / "given.py").write_text(CUSTOM_ENVIRONMENT)
     return lambda tasks, **args: builtin(f"{tmp_path / 'given.py'}:env", tasks=tasks, **args)
 
 
@@ -44,7 +51,7 @@ def table(tmp_path):
 
 
 @pytest.fixture
-def play(tmp_path):
+def take_tasks(tmp_path):
     async def tasks_of(train, held_out):
         """Return the tasks of an epoch of training, and those of an evaluation."""
         config = load_dict(OrchestratorConfig, {"train": {"source": [train]}, "eval": {"source": [held_out]}})
@@ -73,20 +80,20 @@ def questions(tasks):
 
 
 @pytest.mark.parametrize("split", ["test", "validation"])
-async def test_one_folder_gives_each_kind_of_source_its_own_split(play, table, tmp_path, split):
+async def test_one_folder_gives_each_kind_of_source_its_own_split(take_tasks, table, tmp_path, split):
     table("data/train.jsonl", sums(range(10)))
     table(f"data/{split}.jsonl", sums(range(10, 15)))
     both = builtin("dataset", name=str(tmp_path / "data"))
-    trained, evaluated = await play(both, both)
+    trained, evaluated = await take_tasks(both, both)
     assert (questions(trained), evaluated) == (questions(sums(range(10))), sums(range(10, 15)))
 
 
 @pytest.mark.parametrize(
     "args", [{"name": "leg_counting"}, {"name": "prime_factorization", "options": {"max_value": 99}}]
 )
-async def test_one_generator_gives_each_kind_of_source_its_own_puzzles(play, args):
+async def test_one_generator_gives_each_kind_of_source_its_own_puzzles(take_tasks, args):
     both = builtin("reasoning-gym", size=40, **args)
-    trained, evaluated = await play(both, both)
+    trained, evaluated = await take_tasks(both, both)
     assert len(trained) > 10 and len(evaluated) == 40
     assert not questions(trained) & questions(evaluated)
 
@@ -94,48 +101,51 @@ async def test_one_generator_gives_each_kind_of_source_its_own_puzzles(play, arg
 @pytest.mark.parametrize(
     ("args", "advice"), [({"seed": 3}, "give it another one"), ({"options": {"max_value": 5}}, "few different puzzles")]
 )
-async def test_puzzles_that_cannot_be_held_out_are_refused(play, args, advice):
+async def test_puzzles_that_cannot_be_held_out_are_refused(take_tasks, args, advice):
     both = builtin("reasoning-gym", name="prime_factorization", size=40, **args)
     with pytest.raises(UserError, match=advice):
-        await play(both, both)
+        await take_tasks(both, both)
 
 
 @pytest.mark.parametrize("iterator", [False, True])
-async def test_the_same_task_under_another_id_is_refused_unless_it_is_allowed(play, given, iterator):
-    train = given(sums(range(200)), iterator=iterator)
-    held_out = given(sums(range(199, 210), "test"), iterator=iterator)
+async def test_the_same_task_under_another_id_is_refused_unless_it_is_allowed(take_tasks, custom_env, iterator):
+    train = custom_env(sums(range(200)), iterator=iterator)
+    held_out = custom_env(sums(range(199, 210), "test"), iterator=iterator)
     with pytest.raises(
         UserError, match=r"(?s)1 of its 11 .*'test-199' is the training task 'train-199'.*allow_overlap"
     ):
-        await play(train, held_out)
-    trained, _ = await play(train, held_out | {"allow_overlap": True})
+        await take_tasks(train, held_out)
+    trained, _ = await take_tasks(train, held_out | {"allow_overlap": True})
     assert len(trained) == 200
 
 
-async def test_the_same_prompt_in_another_layout_is_refused(play, table):
+async def test_the_same_prompt_in_another_layout_is_refused(take_tasks, table):
     verl = {"prompt": [{"role": "user", "content": "What is  3 + 1?\n"}], "reward_model": {"ground_truth": "4"}}
     with pytest.raises(UserError, match="is not held out"):
-        await play(table("a.jsonl", sums(range(10))), table("b.jsonl", [verl], reward="exact"))
+        await take_tasks(table("a.jsonl", sums(range(10))), table("b.jsonl", [verl], reward="exact"))
 
 
-async def test_limit_and_skip_divide_one_file(play, table):
+async def test_limit_and_skip_divide_one_file(take_tasks, table):
     both = table("rows.jsonl", sums(range(20)))
-    trained, evaluated = await play(both | {"select": {"limit": 15}}, both | {"select": {"skip": 15}})
+    trained, evaluated = await take_tasks(both | {"select": {"limit": 15}}, both | {"select": {"skip": 15}})
     assert (questions(trained), evaluated) == (questions(sums(range(15))), sums(range(15, 20)))
 
 
-async def test_a_benchmarks_few_duplicates_are_left_out_of_training(play, table):
-    trained, evaluated = await play(table("a.jsonl", sums(range(300))), table("b.jsonl", sums(range(298, 600))))
+async def test_a_benchmarks_few_duplicates_are_left_out_of_training(take_tasks, table):
+    trained, evaluated = await take_tasks(table("a.jsonl", sums(range(300))), table("b.jsonl", sums(range(298, 600))))
     assert (questions(trained), len(evaluated)) == (questions(sums(range(298))), 302)
 
 
-async def test_a_task_beyond_the_first_comparison_is_not_trained_either(play, given, monkeypatch):
-    monkeypatch.setattr(overlap, "SCAN_OF_AN_ITERATOR", 10)
-    trained, _ = await play(given(sums(range(100)), iterator=True), given(sums(range(90, 100))))
+@pytest.mark.parametrize(("limit", "value"), [("MAX_SCANNED_ITERATOR_TASKS", 10), ("MAX_SCAN_SECONDS", -1)])
+async def test_a_task_beyond_the_first_comparison_is_not_trained_either(
+    take_tasks, custom_env, monkeypatch, limit, value
+):
+    monkeypatch.setattr(overlap, limit, value)
+    trained, _ = await take_tasks(custom_env(sums(range(100)), iterator=True), custom_env(sums(range(90, 100))))
     assert trained == sums(range(90))
 
 
-async def test_tasks_that_only_look_alike_are_no_overlap(play, given, table):
+async def test_tasks_that_only_look_alike_are_no_overlap(take_tasks, custom_env, table):
     def translations(words):
         return [{"prompt": "Translate.", "input": word, "answer": word} for word in words]
 
@@ -145,10 +155,10 @@ async def test_tasks_that_only_look_alike_are_no_overlap(play, given, table):
     seeds = [{"seed": seed} for seed in range(4)]
     for train, held_out in [
         (table("a.jsonl", translations("abcd")), table("b.jsonl", translations("efgh"))),
-        (given(issues(range(4))), given(issues(range(4, 8)))),
-        (given(seeds, game="chess"), given(seeds, game="go")),
+        (custom_env(issues(range(4))), custom_env(issues(range(4, 8)))),
+        (custom_env(seeds, game="chess"), custom_env(seeds, game="go")),
     ]:
-        assert [len(tasks) for tasks in await play(train, held_out)] == [4, 4]
+        assert [len(tasks) for tasks in await take_tasks(train, held_out)] == [4, 4]
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

@@ -1,3 +1,5 @@
+"""Sources give the tasks that their config selects, in the right order and mixture, also after a resume."""
+
 import pytest
 
 from ramet.config.loader import load_dict
@@ -11,11 +13,13 @@ from tests.runs import source
 
 
 def configured(tmp_path, iterator=False, seed=0, kind="train", **keys):
+    """Return a source of 200 tasks, not yet started, and its config."""
     (config,) = load_dict(TrainSources, {"source": [source("named", workers=0, iterator=iterator) | keys]}).source
     return Source(kind, config, 2, seed, tmp_path / "log"), config
 
 
 async def indices(tasks, epochs=1):
+    """Take all the remaining tasks of a source, and return their indices."""
     found = []
     while instance := await tasks.next_task(epochs):
         found.append(instance.index)
@@ -92,9 +96,9 @@ async def test_an_iterator_goes_round_again_unless_each_source_is_to_end_by_itse
 async def test_a_shuffle_chooses_once_and_reorders_at_every_epoch(tmp_path):
     tasks, _ = configured(tmp_path, select={"shuffle": True, "limit": 20})
     async with running_sources([tasks]):
-        drawn = await indices(tasks, 2)
-    assert len(set(drawn)) == 20 and max(drawn) > 20
-    assert drawn[:20] != drawn[20:] and sorted(drawn[:20]) == sorted(drawn[20:])
+        taken = await indices(tasks, 2)
+    assert len(set(taken)) == 20 and max(taken) > 20
+    assert taken[:20] != taken[20:] and sorted(taken[:20]) == sorted(taken[20:])
 
 
 @pytest.mark.parametrize(("tasks", "cause"), [({"ids": ["task-x"]}, "'task-x'"), ({"idx": [200]}, "only 200 tasks")])
@@ -106,20 +110,21 @@ async def test_selecting_a_task_that_does_not_exist_is_refused(tmp_path, tasks, 
 
 async def test_a_curriculum_takes_solved_tasks_by_their_pools_weight(tmp_path):
     tasks, config = configured(tmp_path, curriculum={})
-    drawn = []
+    taken = []
     async with running_sources([tasks]):
         mixture = Mixture({tasks: config}, epochs=6)
         while turn := await mixture.next_task():
-            drawn.append(instance := turn[1])
+            _, instance = turn
+            taken.append(instance)
             episode = Episode("", 0, outcome="ok", result=Result(1.0 if instance.index % 2 else 0.5))
             mixture.observe(tasks, instance, Group("", "train", "", {}, 0, "", 0, [episode]))
-    later = [instance.index % 2 for instance in drawn if instance.epoch]
-    assert (len(drawn) - len(later), later.count(0)) == (200, 500)
+    later = [instance.index % 2 for instance in taken if instance.epoch]
+    assert (len(taken) - len(later), later.count(0)) == (200, 500)
     assert later.count(1) == pytest.approx(0.2 * 500, abs=30)
     assert mixture.pop_skip_metrics()["curriculum/named/skipped/easy"] == 500 - later.count(1)
 
 
-def test_a_groups_keys_are_defaults_and_a_block_of_another_type_stands_alone():
+def test_shared_keys_are_defaults_unless_a_source_chooses_another_type():
     sources = [
         source("named", "plain"),
         source("named", "own", timeout={"idle": 7}) | {"sampling": {"top_k": 3}, "algo": {"type": "max_rl"}},
@@ -141,7 +146,7 @@ def test_a_groups_keys_are_defaults_and_a_block_of_another_type_stands_alone():
     assert load_dict(TrainSources, stored).source[1].sampling.temperature == 2
 
 
-def test_a_stored_config_does_not_add_the_groups_default_entries_to_a_source():
+def test_a_stored_config_does_not_add_default_entries_to_a_source():
     own = source("named") | {"algo": {"roles": {"user": {}}}}
     config = load_dict(TrainSources, {"algo": {"type": "echo"}, "source": [own]})
     assert (config.source[0].algo.type, list(config.source[0].algo.roles)) == ("echo", ["user"])

@@ -1,4 +1,4 @@
-"""The first step's gradient of each kind of distillation, against its formula on the stock models."""
+"""The first step of each kind of distillation has the loss and gradient of its formula on Hugging Face's models."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import ramet
 from tests import tiny
 from tests.runs import lines, rl_config, source, steps
 
-SHOWN = {"role": "system", "content": "Like this: abba"}
+DEMONSTRATION = {"role": "system", "content": "Like this: abba"}
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,7 @@ def run_with(model_folder, tmp_path, algo, **top):
 
 
 def reply_logprobs(model, run, before=(), step=1):
+    """Return a model's log-probabilities of a step's replies, with the messages in `before` put before each prompt."""
     found = []
     for episode in lines(run, "episodes", step=step):
         messages = [*before, episode["messages"][0]]
@@ -39,12 +40,16 @@ def assert_first_step(run, student, loss):
 @pytest.mark.parametrize("kind", ["opd", "opsd"])
 def test_on_policy_distillation(model_folder, teacher_folder, tmp_path, kind):
     algo = {"teacher": {"name": str(teacher_folder)}} if kind == "opd" else {"template": "Like this: {demonstration}"}
-    run, student = run_with(model_folder, tmp_path, {"type": kind} | algo), tiny.hf_model(model_folder)
-    own = reply_logprobs(student, run)
-    taught = (
-        reply_logprobs(tiny.hf_model(teacher_folder), run) if kind == "opd" else reply_logprobs(student, run, [SHOWN])
-    )
-    assert_first_step(run, student, (-(taught - own).detach() * (own - own.detach()).exp()).mean())
+    run = run_with(model_folder, tmp_path, {"type": kind} | algo)
+    student = tiny.hf_model(model_folder)
+    logprobs = reply_logprobs(student, run)
+    if kind == "opd":
+        teacher_logprobs = reply_logprobs(tiny.hf_model(teacher_folder), run)
+    else:
+        teacher_logprobs = reply_logprobs(student, run, [DEMONSTRATION])
+    advantages = (teacher_logprobs - logprobs).detach()
+    ratios = (logprobs - logprobs.detach()).exp()
+    assert_first_step(run, student, (-advantages * ratios).mean())
 
 
 def test_sft_distillation_trains_on_the_teachers_tokens(model_folder, teacher_folder, tmp_path):
@@ -60,7 +65,8 @@ def test_sft_distillation_trains_on_the_teachers_tokens(model_folder, teacher_fo
 def test_a_teacher_with_another_vocabulary_is_refused(model_folder, tmp_path):
     other = tiny.tokenizer()
     other.add_tokens(["<extra>"])
-    other.save_pretrained(teacher := tiny.save(tmp_path / "teacher"))
+    teacher = tiny.save(tmp_path / "teacher")
+    other.save_pretrained(teacher)
     with pytest.raises(ramet.UserError, match="another vocabulary"):
         run_with(model_folder, tmp_path, {"type": "opd", "teacher": {"name": str(teacher)}})
 

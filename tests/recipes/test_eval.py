@@ -1,3 +1,8 @@
+"""`ramet eval` and `ramet eval compare` give the right scores, through faults, interruptions and resumes.
+
+Most tests evaluate a mock endpoint that echoes its prompt, so that a task's prompt is also its reward.
+"""
+
 import json
 import re
 import signal
@@ -71,11 +76,19 @@ def configure(server, tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "marked"), [(signal.SIGKILL, "running"), (signal.SIGINT, "stopped")])
-def test_ended_half_way_and_resumed_it_has_each_episode_once(ending, marked, server, configure, tmp_path):
+def test_a_run_that_is_ended_half_way_and_resumed_has_each_episode_once(ending, marked, server, configure, tmp_path):
     config = configure([task % 2 for task in range(40)], group_size=3, concurrency={"max_inflight": 6})
     (tmp_path / "eval.json").write_text(json.dumps(config))
-    run, ended = tmp_path / "run", threading.Event()
-    server.script = lambda request: (int(episode_id(request).split("-")[-2]) < 20 or ended.wait()) and echo(request)
+    run = tmp_path / "run"
+    ended = threading.Event()
+
+    def answer_only_the_first_half(request):
+        task_index = int(episode_id(request).split("-")[-2])
+        if task_index >= 20:
+            ended.wait()
+        return echo(request)
+
+    server.script = answer_only_the_first_half
     with subprocess.Popen([sys.executable, "-m", "ramet", "eval", "@", tmp_path / "eval.json"]) as process:
         try:
             while not (run / "episodes.jsonl").exists() or (run / "episodes.jsonl").read_bytes().count(b"\n") < 60:
@@ -108,12 +121,13 @@ def test_a_faulty_endpoint_is_retried_or_counted_and_never_scored(server, config
         tries[prompt(request)] += 1
         if fault == "401":
             return http(401, f"bad key {KEY}")
-        return (
-            FAULTS[fault][1] if how_often == "always" or (fault and tries[prompt(request)] == 1) else completion(".5")
-        )
+        if how_often == "always" or (fault and tries[prompt(request)] == 1):
+            return FAULTS[fault][1]
+        return completion(".5")
 
     server.script = script
-    passing, lasting = ([f"{how_often} {fault}" for fault in FAULTS] for how_often in ("once", "always"))
+    passing = [f"once {fault}" for fault in FAULTS]
+    lasting = [f"always {fault}" for fault in FAULTS]
     config = configure(["never", *passing, *lasting, "always 401"], concurrency={"max_inflight": 1})
     run = ramet.run("eval", config)
     result = summary(run)
@@ -123,9 +137,11 @@ def test_a_faulty_endpoint_is_retried_or_counted_and_never_scored(server, config
     assert result["usage"] == {"prompt_tokens": 7 * answered, "completion_tokens": 3 * answered}
     assert not any(KEY in file.read_text() for file in run.rglob("*") if file.is_file())
 
-    ramet.run("eval", config, resume=True)  # all that it owes fails again, which is no reason to fail the run
+    # Every episode that is left fails again, which is no reason to fail the run.
+    ramet.run("eval", config, resume=True)
     assert (status(run), summary(run)["errors"]) == ("done", result["errors"])
-    server.script, server.requests = lambda _: completion(".5"), []
+    server.script = lambda _: completion(".5")
+    server.requests.clear()
     ramet.run("eval", config, resume=True)
     assert [prompt(request) for request in server.requests] == [*lasting, "always 401"]
     assert (summary(run)["errors"], ids(run)) == (0, every_id(result["episodes"], 1))
@@ -151,7 +167,8 @@ def test_a_partial_group_that_is_scored_as_one_runs_again_whole(server, configur
     config = configure([0, 0], args={"grouped": True}, group_size=3)
     server.script = lambda request: http(500, "") if episode_id(request).endswith("1-2") else echo(request)
     assert summary(ramet.run("eval", config))["bounds"]["reward"] == pytest.approx([13 / 6, 16 / 6])
-    server.script, server.requests = echo, []
+    server.script = echo
+    server.requests.clear()
     run = ramet.run("eval", config, resume=True)
     assert sorted(map(episode_id, server.requests)) == every_id(2, 3)[3:]
     assert (summary(run)["reward"], ids(run)) == (3, every_id(2, 3))
@@ -178,7 +195,7 @@ def test_errors_bound_the_score_and_too_many_fail_the_command(configure, tmp_pat
     assert status(ramet.run("eval", config | {"env": {"max_error_share": 0.8}}, resume=True)) == "done"
 
 
-def test_a_reply_that_the_reward_raises_on_is_not_drawn_again(server, configure):
+def test_a_reply_that_the_reward_raises_on_is_not_sampled_again(server, configure):
     server.script = lambda _: completion("1" if len(server.requests) % 5 == 1 else "no number")
     config = configure(range(20), concurrency={"max_inflight": 1}, env={"max_error_share": 1})
     assert summary(ramet.run("eval", config))["reward"] == 0.2 and len(server.requests) == 20
@@ -186,21 +203,19 @@ def test_a_reply_that_the_reward_raises_on_is_not_drawn_again(server, configure)
 
 def test_a_model_that_hangs_is_no_better_where_rewards_are_negative(server, configure, capsys):
     tasks = [-1] + [-3] * 4
-    settings = {"env": {"timeout": {"rollout": 1}}}
+    # An episode that uses up its budget of calls is a timeout, just as one that passes a deadline is.
+    settings = {"env": {"budget": {"calls": 2}}}
     steady = ramet.run("eval", configure(tasks, "steady", **settings))
-    over = threading.Event()
-    server.script = lambda request: (prompt(request) == "-1" or over.wait()) and echo(request)
-    try:
-        hanging = ramet.run("eval", configure(tasks, "hanging", **settings))
-    finally:
-        over.set()
+    server.script = lambda request: echo(request) if prompt(request) == "-1" else completion("wait")
+    hanging = ramet.run("eval", configure(tasks, "hanging", **settings))
+    assert summary(hanging)["timeouts"] == 4
     assert (summary(steady)["reward"], summary(hanging)["reward"]) == (-2.6, None)
     assert "has no score" in capsys.readouterr().out
     compare.main([str(steady), str(hanging)])
     assert re.search(r"5 +-2\.600 +-2\.600 +\+0\.000 ", capsys.readouterr().out)
 
 
-def test_a_resume_plays_again_what_another_model_made(server, configure):
+def test_a_resume_reruns_the_episodes_of_another_model(server, configure):
     run = ramet.run("eval", configure([0, 1]))
     file = run / "episodes.jsonl"
     file.write_text(file.read_text().replace('"model": "mock"', '"model": "other"', 1))  # as format 1 allowed

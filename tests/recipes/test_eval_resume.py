@@ -1,4 +1,4 @@
-"""A resumed evaluation is refused if its old episodes would stand for other settings."""
+"""A resumed evaluation is refused if its settings have changed so that old and new episodes are not comparable."""
 
 import pytest
 
