@@ -14,10 +14,12 @@ STORIES = {
     "*": "Count the eggs in {} boxes of {} eggs each.",
 }
 
-# The split is by pair of numbers, so no held-out pair is trained on, in SFT or in RL.
+# The tasks are split by their pair of numbers, so that no held-out pair is trained on, in SFT or in RL.
 PAIRS = list(itertools.product(range(100, 1000), range(10, 100)))
 random.Random(0).shuffle(PAIRS)
-HELD_OUT, WARM_UP, TRAIN = PAIRS[:48], PAIRS[48:60], PAIRS[60:3060]
+HELD_OUT = PAIRS[:48]
+WARM_UP = PAIRS[48:60]
+TRAIN = PAIRS[60:3060]
 
 
 def calculator(expression: str) -> int:
@@ -26,24 +28,32 @@ def calculator(expression: str) -> int:
     Args:
         expression: For example, "12 * 34".
     """
-    if not (match := re.fullmatch(r"(\d+) *([-+*]) *(\d+)", expression)):
-        raise ValueError("expected a + b, a - b or a * b")  # the model gets this as the tool's answer
-    return OPERATIONS[match[2]](int(match[1]), int(match[3]))
+    match = re.fullmatch(r"(\d+) *([-+*]) *(\d+)", expression)
+    if not match:
+        # The model gets this message as the tool's result.
+        raise ValueError("expected a + b, a - b or a * b")
+    left, sign, right = match.groups()
+    return OPERATIONS[sign](int(left), int(right))
 
 
-def tasks(pairs):
-    return [
-        {"question": STORIES[sign].format(a, b), "answer": str(OPERATIONS[sign](a, b))}
-        for (a, b), sign in zip(pairs, itertools.cycle(STORIES))
-    ]
+def make_tasks(pairs):
+    """Return a word problem for each pair of numbers. The three stories take turns."""
+    tasks = []
+    for (a, b), sign in zip(pairs, itertools.cycle(STORIES)):
+        question = STORIES[sign].format(a, b)
+        answer = OPERATIONS[sign](a, b)
+        tasks.append({"question": question, "answer": str(answer)})
+    return tasks
 
 
 async def solve(task, policy):
-    messages = await tool_loop(policy, [{"role": "user", "content": task["question"]}], [calculator], max_turns=2)
+    """Let the model use the calculator, and give 1 if its last message is exactly the answer."""
+    prompt = [{"role": "user", "content": task["question"]}]
+    messages = await tool_loop(policy, prompt, [calculator], max_turns=2)
     answer = (messages[-1]["content"] or "").strip()
     used_the_tool = any(message["role"] == "tool" for message in messages)
     return Result(answer == task["answer"], metrics={"used_the_tool": used_the_tool})
 
 
-train = Environment(tasks=tasks(TRAIN), rollout=solve)
-held_out = Environment(tasks=tasks(HELD_OUT), rollout=solve)
+train = Environment(tasks=make_tasks(TRAIN), rollout=solve)
+held_out = Environment(tasks=make_tasks(HELD_OUT), rollout=solve)

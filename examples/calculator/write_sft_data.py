@@ -1,6 +1,6 @@
-"""Write sft.jsonl, which shows how to call the calculator and report its result.
+"""Write sft.jsonl, which shows the model how to call the calculator and report its result.
 
-Each story comes with every operation, right or wrong, so that choosing one is left for RL to learn.
+Each story comes with every operation, right or wrong, so that choosing the operation is left for RL to learn.
 """
 
 import itertools
@@ -13,7 +13,8 @@ PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}
 TOOLS = [{"type": "function", "function": {"name": "calculator", "parameters": PARAMETERS}}]
 
 
-def row(question, expression):
+def make_row(question, expression):
+    """Return a conversation in which the assistant passes `expression` to the calculator, and repeats the result."""
     call = {"name": "calculator", "arguments": {"expression": expression}}
     result = str(calculator(expression))
     messages = [
@@ -25,9 +26,8 @@ def row(question, expression):
     return {"messages": messages, "tools": TOOLS}
 
 
-rows = [
-    row(story.format(a, b), f"{a} {sign} {b}")
-    for (a, b), story in zip(WARM_UP, itertools.cycle(STORIES.values()))
-    for sign in OPERATIONS
-]
-Path(__file__).with_name("sft.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+with Path(__file__).with_name("sft.jsonl").open("w") as file:
+    for (a, b), story in zip(WARM_UP, itertools.cycle(STORIES.values())):
+        for sign in OPERATIONS:
+            row = make_row(story.format(a, b), f"{a} {sign} {b}")
+            file.write(json.dumps(row) + "\n")

@@ -7,28 +7,36 @@ from PIL import Image, ImageDraw
 
 from ramet import Environment
 
-CORNERS = 0, 3, 4  # a circle, a triangle, a square
-COLOURS = "red", "green", "blue", "orange", "purple", "black"
+CORNERS = (0, 3, 4)  # These are a circle, a triangle and a square.
+COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 QUESTION = "How many corners does this shape have? Answer with a digit."
 
 
-def draw(seed, corners):
+def draw_shape(seed, corners):
+    """Return a picture of a shape. The seed decides its colour, place, size and rotation."""
     rng = random.Random(seed)
-    image, colour = Image.new("RGB", (128, 128), "white"), rng.choice(COLOURS)
-    centre, radius = (rng.randint(48, 80), rng.randint(48, 80)), rng.randint(28, 44)
+    colour = rng.choice(COLOURS)
+    centre = (rng.randint(48, 80), rng.randint(48, 80))
+    radius = rng.randint(28, 44)
+
+    image = Image.new("RGB", (128, 128), "white")
+    canvas = ImageDraw.Draw(image)
     if corners:
-        ImageDraw.Draw(image).regular_polygon((centre, radius), corners, rng.randrange(360), fill=colour)
+        canvas.regular_polygon((centre, radius), corners, rotation=rng.randrange(360), fill=colour)
     else:
-        ImageDraw.Draw(image).circle(centre, radius, fill=colour)
+        canvas.circle(centre, radius, fill=colour)
     return image
 
 
 async def rollout(task, policy):
-    content = [{"type": "image", "image": draw(task["seed"], task["corners"])}, {"type": "text", "text": QUESTION}]
+    """Show the model the picture, and give 1 if the first number in its reply is right."""
+    image = draw_shape(task["seed"], task["corners"])
+    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
     reply = await policy.chat([{"role": "user", "content": content}])
-    return re.findall(r"\d+", reply.text)[:1] == [str(task["corners"])]
+    first_number = re.search(r"\d+", reply.text)
+    return first_number is not None and first_number[0] == str(task["corners"])
 
 
 TASKS = [{"seed": seed, "corners": CORNERS[seed % 3]} for seed in range(1000)]
-train = Environment(TASKS[48:], rollout)
-held_out = Environment(TASKS[:48], rollout)
+train = Environment(tasks=TASKS[48:], rollout=rollout)
+held_out = Environment(tasks=TASKS[:48], rollout=rollout)

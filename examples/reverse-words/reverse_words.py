@@ -1,7 +1,6 @@
 """Reverse three words: "cat dog sun" becomes "sun dog cat"."""
 
 import itertools
-import operator
 import random
 from difflib import SequenceMatcher
 
@@ -18,23 +17,38 @@ TASKS = [
 ]
 
 
+def score(reply, answer):
+    """Return partial credit from 0 to 1.
+
+    Similarity gives a model that is never right something to learn from. But similarity alone would also reward
+    copying the words in their order, so most of the credit is for how many words are right from the start.
+    """
+    similarity = SequenceMatcher(None, reply, answer).ratio()
+
+    # The end counts as a word, so that a reply which goes on after the answer loses some credit.
+    reply_words = [*reply.split(), "<end>"]
+    answer_words = [*answer.split(), "<end>"]
+    correct = 0
+    for reply_word, answer_word in zip(reply_words, answer_words, strict=False):
+        if reply_word != answer_word:
+            break
+        correct += 1
+    return 0.25 * similarity + 0.75 * correct / len(answer_words)
+
+
 async def ask(task, policy):
     reply = await policy.chat([{"role": "user", "content": task["prompt"]}])
     return reply.text.strip()
 
 
 async def partial_credit(task, policy):
-    """Similarity gives a model that is never right something to learn from. Alone, it would also pay for copying the
-    words in their order, so most of the credit is for how far the reply is right from its start."""
     reply = await ask(task, policy)
-    similarity = SequenceMatcher(None, reply, task["answer"]).ratio()
-    said, wanted = [*reply.split(), "<end>"], [*task["answer"].split(), "<end>"]
-    right = sum(itertools.takewhile(bool, map(operator.eq, said, wanted)))
-    return 0.25 * similarity + 0.75 * right / len(wanted)
+    return score(reply, task["answer"])
 
 
 async def exact_match(task, policy):
-    return await ask(task, policy) == task["answer"]
+    reply = await ask(task, policy)
+    return reply == task["answer"]
 
 
 train = Environment(tasks=TASKS[64:], rollout=partial_credit)
