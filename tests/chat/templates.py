@@ -23,10 +23,11 @@ MERGES = [("Ċ", "Ċ"), ("t", "h"), ("th", "e"), ("Ġ", "the")]
 
 
 def tokenizer_for(template, eos="<eos>", specials=()):
-    """It adds a BOS when asked to, and pads with its EOS."""
+    """Return a tokenizer that has a template's special tokens. It adds a BOS when asked to, and pads with its EOS."""
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, MERGES))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(sorted({"<bos>", eos, *specials, *SPECIAL.findall(template or "")}))
     core.post_processor = processors.TemplateProcessing(
         "<bos> $A", special_tokens=[("<bos>", core.token_to_id("<bos>"))]
@@ -37,6 +38,7 @@ def tokenizer_for(template, eos="<eos>", specials=()):
 
 
 def source(name):
+    """Return the text of one of trl's templates."""
     return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
@@ -45,7 +47,7 @@ def renderer_for(name, **options):
 
 
 def runs(sequence):
-    """For each stretch of trained tokens: the ids before it, and its own."""
+    """Yield, for each run of trained tokens, the ids before it and its own ids."""
     place = 0
     for trained, group in groupby(sequence.trained):
         length = len(list(group))
@@ -55,7 +57,7 @@ def runs(sequence):
 
 
 def supervised(renderer, messages, tools=None, roles=ASSISTANT, **args):
-    """The trained texts of each sequence."""
+    """Return the trained texts of each sequence."""
     sequences = renderer.training_sequences(messages, tools, roles, args)
     return [[renderer.decode(ids) for _, ids in runs(sequence)] for sequence in sequences]
 

@@ -11,8 +11,8 @@ from ramet.errors import UserError
 from tests.chat.templates import AGENT, ASSISTANT, ORIGINALS, PLAIN, REASONED, TOOLS, runs, source, tokenizer_for
 
 
-def stock_prompts(tokenizer, messages, tools):
-    """The prompt from each way of writing the messages that the template accepts."""
+def hf_prompts(tokenizer, messages, tools):
+    """Yield transformers' prompt from each way of writing the messages that the template accepts."""
 
     def with_text_arguments(message):
         calls = [
@@ -30,7 +30,10 @@ def stock_prompts(tokenizer, messages, tools):
 
 
 def check(renderer, allowed, messages, tools):
-    """Each kind of omission is added to `allowed`, which is the renderer's own list, only once a refusal names it."""
+    """Check a conversation's training sequences.
+
+    `allowed` is the renderer's own `allow_omitted` list. A part is added to it only once a refusal has named that part.
+    """
     allowed.clear()
     sequences = None
     while sequences is None:
@@ -46,7 +49,7 @@ def check(renderer, allowed, messages, tools):
     assert len(turns) == len(places)
     for index, (prefix, ids) in zip(places, turns, strict=True):
         message, text = messages[index], renderer.decode(ids)
-        assert renderer.decode(prefix) in stock_prompts(renderer.tokenizer, messages[:index], tools)
+        assert renderer.decode(prefix) in hf_prompts(renderer.tokenizer, messages[:index], tools)
         assert [token in renderer.stop_ids for token in ids] == [False] * (len(ids) - 1) + [True]
         assert message["content"] in text
         others = [
@@ -68,7 +71,7 @@ def test_each_turn_is_trained_once_under_its_prompt_and_nothing_is_lost_silently
     check(renderer, config.allow_omitted, PLAIN, None)
     assert not config.allow_omitted
     check(renderer, config.allow_omitted, REASONED, None)
-    if any(stock_prompts(renderer.tokenizer, AGENT[:-1], TOOLS)):
+    if any(hf_prompts(renderer.tokenizer, AGENT[:-1], TOOLS)):
         check(renderer, config.allow_omitted, AGENT, TOOLS)
     else:
         with pytest.raises(UserError, match="cannot render"):

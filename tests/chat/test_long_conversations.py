@@ -1,12 +1,11 @@
 """A long conversation's prompts are found from its two ends, and are those that the whole of it gives."""
 
-import jinja2
 import pytest
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.renderer import build_renderer
-from ramet.chat.template import _GENERATION_TAG
-from ramet.chat.template_locality import margin_of
+from ramet.chat.template import parse_template
+from ramet.chat.template_locality import find_margin
 from ramet.errors import UserError
 from ramet.records import Completion, Request, Turn
 from tests.chat.templates import ORIGINALS, source, tokenizer_for
@@ -17,16 +16,18 @@ CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "argu
 
 
 def margin(template):
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-    return margin_of(environment.parse(_GENERATION_TAG.sub("", template)))
+    return find_margin(parse_template(template))
 
 
 def has_margin(name):
     return margin(source(name)) is not None
 
 
-def play(template, tools, turns=14):
-    """Compare each prompt with that of the whole conversation, and return how many messages each render read."""
+def run_episode(template, tools, turns=14):
+    """Check that each prompt of an episode is the one that the whole conversation gives.
+
+    Return the most messages that a render of the last prompt read, and how many messages that prompt has.
+    """
     tokenizer = tokenizer_for(template)
     renderer = build_renderer(RendererConfig(allow_omitted=["tools", "tool_calls"]), tokenizer, frozenset())
     render = tokenizer.apply_chat_template
@@ -39,10 +40,10 @@ def play(template, tools, turns=14):
         prompt, _ = renderer.prompt(messages, tools, LIMIT, earlier)
         longest_render = max(lengths, default=0)
         assert prompt == renderer.prompt_ids(messages, tools, LIMIT, earlier)
-        # A letter at a time, which is not how the tokenizer splits "the".
+        # The reply is sampled a letter at a time, which is not how the tokenizer splits "the".
         sampled = [token for letter in f"the {number}" for token in tokenizer.encode(letter, add_special_tokens=False)]
-        if number % 4:  # The others are cut off.
-            sampled.append(tokenizer.convert_tokens_to_ids(renderer._dialect.turn_end))
+        if number % 4:  # Every fourth reply is cut off before its end of turn.
+            sampled.append(tokenizer.convert_tokens_to_ids(renderer._traits.turn_end))
         request = Request(prompt, 99, stop_ids=renderer.stop_ids)
         reply = renderer.reply(request, Completion(sampled), tools)
         earlier.append(Turn(messages, tools or [], request, Completion(sampled), reply, True, depth=number))
@@ -55,16 +56,16 @@ def play(template, tools, turns=14):
 
 @pytest.mark.parametrize("name", [name for name in ORIGINALS if has_margin(name)])
 def test_the_ends_give_the_prompt_of_the_whole(name):
-    play(source(name), None)
+    run_episode(source(name), None)
     try:
-        play(source(name), TOOLS)
+        run_episode(source(name), TOOLS)
     except UserError:
         assert "<tool_call>" not in source(name), "only a template without tools may refuse them"
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3_1", "gemma3"])
 def test_a_turn_does_not_render_the_middle(name):
-    rendered, in_all = play(source(name), None, turns=30)
+    rendered, in_all = run_episode(source(name), None, turns=30)
     assert rendered < 30 < in_all
 
 

@@ -49,7 +49,7 @@ ROWS = {
 def small_texts_are_long(monkeypatch):
     monkeypatch.setattr(tokenization, "SHORT_TEXT", 300)
     monkeypatch.setattr(tokenization, "SPARE_TOKENS", 32)
-    monkeypatch.setattr("ramet.chat.renderer._MANY_MESSAGES", 100)
+    monkeypatch.setattr("ramet.chat.training._MANY_MESSAGES", 100)
 
 
 def loader(renderer, seq_len=None, context=None):
@@ -81,7 +81,7 @@ def test_a_long_row_is_cut_as_if_it_were_tokenised_whole(qwen, kind):
     assert_cut_as_if_whole(qwen, ROWS[kind](1500))
 
 
-def test_so_it_is_with_a_real_tokenizer_and_with_one_that_pads_its_start():
+def test_a_long_row_is_cut_the_same_with_a_real_tokenizer_and_with_one_that_adds_a_leading_space():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.train_from_iterator([words(300), tiny.TEMPLATE], trainers.BpeTrainer(vocab_size=90, show_progress=False))

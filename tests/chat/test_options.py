@@ -127,8 +127,8 @@ def test_a_packaged_renderer_trains_what_the_template_does(qwen3_base):
 def test_a_packaged_renderer_is_saved_with_its_arguments(qwen3_base, tmp_path):
     build(qwen3_base, name="qwen3", enable_thinking=False).tokenizer.save_pretrained(tmp_path)
     loaded = build(AutoTokenizer.from_pretrained(tmp_path))
-    hf_model = tokenizer_for(source("qwen3"))
-    expected = hf_model.apply_chat_template(
+    hf_tokenizer = tokenizer_for(source("qwen3"))
+    expected = hf_tokenizer.apply_chat_template(
         PLAIN[:1], add_generation_prompt=True, enable_thinking=False, tokenize=False
     )
     assert loaded.decode(loaded.prompt_ids(PLAIN[:1], None, 100)) == expected
@@ -148,9 +148,9 @@ def test_arguments_are_saved_as_defaults_that_a_caller_can_override(name, tmp_pa
     def prompt(tokenizer, **args):
         return tokenizer.apply_chat_template(PLAIN[:3], add_generation_prompt=True, tokenize=False, **args)
 
-    hf_model = tokenizer_for(source(name))
-    off = prompt(hf_model, enable_thinking=False)
-    on = prompt(hf_model, enable_thinking=True)
+    hf_tokenizer = tokenizer_for(source(name))
+    off = prompt(hf_tokenizer, enable_thinking=False)
+    on = prompt(hf_tokenizer, enable_thinking=True)
     assert on != off
     renderer_for(name, enable_thinking=False).tokenizer.save_pretrained(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
@@ -179,7 +179,7 @@ def test_a_saved_argument_keeps_its_value_and_adds_no_text(start, value):
         (PLAIN[:2], {"add_generation_prompt": False, "continue_final_message": True}),
     ],
 )
-def test_a_requests_options_give_the_stock_prompt(messages, options):
+def test_a_requests_options_give_the_prompt_of_transformers(messages, options):
     renderer = renderer_for("qwen3")
     usual = renderer.prompt_ids(messages, None, 1000)
     flags = {"add_generation_prompt": True} | options

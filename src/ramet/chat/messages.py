@@ -1,11 +1,18 @@
-"""Equivalent messages, brought to the one form that a template reads."""
+"""Reads the fields of a chat message, and rewrites a message in the format that a chat template expects.
+
+Datasets and clients write the same message in many ways: content as a string or as parts, reasoning under one of
+several keys or inline, and a call's arguments as an object or as JSON text. A template understands only some of those.
+`MessageFormat.normalize` converts them all to the one that it does, so that equivalent messages give the same tokens.
+"""
 
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ramet.errors import UserError
 from ramet.files.images import is_image_part
 from ramet.rollouts import REASONING_KEYS, Message
 
@@ -13,94 +20,126 @@ _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Form:
-    """How a template wants its messages."""
+class MessageFormat:
+    """How one chat template expects its messages. `template_traits` finds this out."""
 
     content_as_parts: bool = False
+    """The template expects content as a list of parts, even if it is only text."""
     arguments_as_text: bool = False
+    """The template expects a tool call's arguments as JSON text, and not as a dict."""
     writes_think_tags: bool = False
-    """It wraps reasoning in `<think>` itself, so a block in the content has to move to the reasoning field."""
-    result_tag: str | None = None
-    """The name of the tags that it writes around a tool's result, so a result that has them has to lose them."""
+    """The template wraps reasoning in `<think>` itself, so such a block must move from the content to a key."""
+    tool_result_tag: str | None = None
+    """The name of the tag in which the template wraps a tool's result. A result that already has it must lose it."""
     developer_as_system: bool = False
-    """It does not know the role `developer`, which is OpenAI's newer name for `system`."""
+    """The template does not know the role `developer`, which is OpenAI's newer name for `system`."""
 
-    def adapt(self, message: Message) -> Message:
+    def normalize_all(self, messages: list[Message]) -> list[Message]:
+        """Normalize a conversation, and raise a `UserError` if it is not a list of messages."""
+        try:
+            return [self.normalize(message) for message in messages]
+        except (AttributeError, TypeError):
+            raise UserError("Messages, and the tool_calls of a message, must be lists of dicts.") from None
+
+    def normalize(self, message: Message) -> Message:
+        """Return a copy of a message in this format."""
         message = {key: value for key, value in message.items() if value is not None}
-        content = message["content"] = _joined(message.get("content", ""))
+        content = _join_text_parts(message.get("content", ""))
         if isinstance(content, list):
-            message["content"] = [{"type": "image"} if is_image_part(part) else part for part in content]
-        if message.get("role") == "assistant":
-            reasoning = reasoning_of(message)
-            if self.writes_think_tags:
-                inline, answer = split_inline_reasoning(message["content"])
-                if not reasoning or inline.strip() == reasoning.strip():
-                    reasoning = inline
-                    message["content"] = answer
-            message = with_reasoning(message, reasoning)
-        if message.get("role") == "tool" and self.result_tag and isinstance(content, str):
-            message["content"] = _without_outer_tags(content, self.result_tag)
-        if message.get("role") == "developer" and self.developer_as_system:
+            # The template only writes a placeholder for an image, so it does not need the image itself.
+            content = [{"type": "image"} if is_image_part(part) else part for part in content]
+        message["content"] = content
+
+        role = message.get("role")
+        if role == "assistant":
+            message = self._normalize_reasoning(message)
+        elif role == "tool" and self.tool_result_tag and isinstance(content, str):
+            message["content"] = _strip_outer_tags(content, self.tool_result_tag)
+        elif role == "developer" and self.developer_as_system:
             message["role"] = "system"
-        if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [self._call(call) for call in calls]
+
+        calls = message.pop("tool_calls", None)
+        if calls:
+            message["tool_calls"] = [self._normalize_call(call) for call in calls]
         if self.content_as_parts and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(function := call.get("function"), dict):
+    def _normalize_reasoning(self, message: Message) -> Message:
+        reasoning = reasoning_of(message)
+        if self.writes_think_tags:
+            inline_reasoning, answer = split_inline_reasoning(message["content"])
+            # If the message has different reasoning in both places, both stay, and `checks` refuses it.
+            if not reasoning or inline_reasoning.strip() == reasoning.strip():
+                return with_reasoning(message | {"content": answer}, inline_reasoning)
+        return with_reasoning(message, reasoning)
+
+    def _normalize_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Return a tool call in OpenAI's layout, which has the name and the arguments under `function`."""
+        function = call.get("function")
+        if not isinstance(function, dict):
             function = {key: call[key] for key in ("name", "arguments") if key in call}
             call = {key: value for key, value in call.items() if key not in function}
         arguments = function.get("arguments") or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            arguments = json.dumps(arguments, ensure_ascii=False) if self.arguments_as_text else arguments
-        except (ValueError, TypeError):
-            pass  # a malformed call stays as it was written
+        with suppress(ValueError, TypeError):  # Malformed arguments stay as they were written.
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            if self.arguments_as_text:
+                arguments = json.dumps(arguments, ensure_ascii=False)
         return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
 
 
 def is_trained(message: Message, roles: Collection[str]) -> bool:
-    """A message's own `train` key comes before its role."""
+    """Return whether a message is trained: as its own `train` key says, or else if its role is among `roles`."""
     return message.get("train", message.get("role") in roles)
 
 
-def reasoning_of(message: Message) -> str:
-    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
-
-
-def with_reasoning(message: Message, reasoning: str) -> Message:
-    """Under every name that templates have for it, or under none if it is empty."""
-    bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    return bare | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else bare
-
-
-def split_inline_reasoning(content: Any) -> tuple[str, Any]:
-    """The `<think>` block that the content starts with, if any, and the rest."""
-    match = _INLINE_REASONING.fullmatch(content) if isinstance(content, str) else None
-    return (match[1].strip("\n"), match[2]) if match else ("", content)
-
-
 def text_of(message: Message) -> str:
-    content = _joined(message.get("content", ""))
+    """Return a message's content as one string, or "" if the content has anything but text, such as an image."""
+    content = _join_text_parts(message.get("content", ""))
     return content if isinstance(content, str) else ""
 
 
 def with_text(message: Message, text: str) -> Message:
-    return message | {"content": [{"type": "text", "text": text}] if isinstance(message["content"], list) else text}
+    """Return a copy of a message with other content, which is a list of parts if the old content was."""
+    content = [{"type": "text", "text": text}] if isinstance(message["content"], list) else text
+    return message | {"content": content}
 
 
-def _without_outer_tags(text: str, tag: str) -> str:
-    """Several results in one message keep the tags between them, so that each still has one pair."""
+def reasoning_of(message: Message) -> str:
+    """Return the reasoning that a message has under any of the usual keys, or ""."""
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+
+
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    """Return a copy of a message with this reasoning under every key that templates read, or under none if it is ""."""
+    copy = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    if reasoning:
+        copy |= dict.fromkeys(REASONING_KEYS, reasoning)
+    return copy
+
+
+def split_inline_reasoning(content: Any) -> tuple[str, Any]:
+    """Return the text of the `<think>` block with which content starts, or "", and the rest of the content."""
+    match = _INLINE_REASONING.fullmatch(content) if isinstance(content, str) else None
+    if match is None:
+        return "", content
+    return match[1].strip("\n"), match[2]
+
+
+def _strip_outer_tags(text: str, tag: str) -> str:
+    """Remove the first opening tag and the last closing tag, which the template will write again.
+
+    Several results in one message keep the tags between them, so each still ends up with one pair.
+    """
     match = re.fullmatch(rf"\s*<{tag}>\n?(.*?)\n?</{tag}>\s*", text, re.DOTALL)
     return match[1] if match else text
 
 
-def _joined(content: Any) -> Any:
-    """Parts that are all text, as one string."""
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
+def _join_text_parts(content: Any) -> Any:
+    """Join a list of parts that are all text into one string. Any other content is returned as it is."""
+    if not isinstance(content, list):
+        return content
+    if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         return "".join(part["text"] for part in content)
     return content

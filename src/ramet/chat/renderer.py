@@ -1,24 +1,27 @@
-"""Conversations as tokens, by the model's own chat template."""
+"""`Renderer`, through which the rest of ramet converts between chat messages and a model's tokens.
+
+It builds prompts for sampling, parses the sampled replies, and builds the sequences of supervised training. Each of
+those jobs has a module of its own (`prompts`, `reply_parser` and `training`), and the renderer holds what they share.
+`build_renderer` makes one from the `[renderer]` table of the config.
+"""
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
-from ramet.chat import tokenization
-from ramet.chat.checks import Omissions, refuse_a_trained_opening, refuse_empty_messages, refuse_markers
+from ramet.chat.checks import OmissionChecker
 from ramet.chat.config import RendererConfig
-from ramet.chat.external_renderers import PackagedTemplate, with_saved_renderer
-from ramet.chat.images import IMAGE_PROCESSOR_KEY, ImagePreparer, expand
-from ramet.chat.messages import is_trained, text_of
-from ramet.chat.passages import Horizon, last_context, passages
-from ramet.chat.prompts import PromptOptions, Prompts, abridged, longest_first
+from ramet.chat.external_renderers import ExternalTemplate, sync_saved_renderer, uses_external_renderer
+from ramet.chat.images import IMAGE_PROCESSOR_KEY, ImagePreparer, expand_images
+from ramet.chat.messages import text_of
+from ramet.chat.prompts import PromptBuilder, PromptOptions, abridge, longest_first
 from ramet.chat.reply_parser import TOOL_PARSER_KEY, ReplyParser
 from ramet.chat.template import JinjaTemplate, Template, decode, read_template
 from ramet.chat.template_traits import TemplateTraits, probe_template
 from ramet.chat.tokenization import Encoder, TrainingSequence
+from ramet.chat.training import ConversationEncoder, TokenLimit, encode_plain_text
 from ramet.errors import UserError
 from ramet.files.images import image_sources
 from ramet.records import Completion, Image, Request, Turn
@@ -26,21 +29,15 @@ from ramet.rollouts import Message, Reply
 
 __all__ = ["Renderer", "TokenLimit", "TrainingSequence", "build_renderer"]
 
-_CACHED_OPTIONS = 8
-_FEW_MESSAGES = 64
-_MANY_MESSAGES = 1024
-
-
-@dataclass(frozen=True)
-class TokenLimit:
-    """How many tokens of a training sequence can be used. Much more than that is neither rendered nor tokenised."""
-
-    tokens: int
-    truncates: bool
-    """Whether a longer sequence will be cut. If not, it will be refused, so its tokens do not matter."""
+_MAX_PROMPT_BUILDERS = 8
 
 
 class Renderer:
+    """Converts between messages and the tokens of one model.
+
+    A model without a chat template can have a renderer too. It handles plain text, and refuses messages.
+    """
+
     def __init__(
         self,
         tokenizer: Any,
@@ -49,30 +46,41 @@ class Renderer:
         images: ImagePreparer | None = None,
         config: RendererConfig | None = None,
     ) -> None:
-        self._config = config or RendererConfig()
-        self.tokenizer, self._images = tokenizer, images
-        self.stop_ids: frozenset[int] = (stop_ids | {tokenizer.eos_token_id}) - {None}
+        self.tokenizer = tokenizer
         self._template = template or JinjaTemplate(tokenizer, {})
-        self._omissions = Omissions(self._config.allow_omitted)
-        self._prompts_by_arguments = lru_cache(_CACHED_OPTIONS)(self._new_prompts)
+        self._image_preparer = images
+        self._config = config or RendererConfig()
+        self._encoder = Encoder(tokenizer)
+        self._omissions = OmissionChecker(self._config.allow_omitted)
+        self._cached_prompt_builder = lru_cache(_MAX_PROMPT_BUILDERS)(self._make_prompt_builder)
+
+        self.stop_ids: frozenset[int] = (stop_ids | {tokenizer.eos_token_id}) - {None}
+        """The tokens that end a reply: the given ones, the EOS, and the template's ends of a turn and of a call."""
         if template or tokenizer.chat_template:
-            ends = [self._dialect.turn_end, self._dialect.call_end]
-            self.stop_ids |= set(tokenizer.convert_tokens_to_ids(ends))
+            end_tokens = [self._traits.turn_end, self._traits.call_end]
+            self.stop_ids |= set(tokenizer.convert_tokens_to_ids(end_tokens))
 
     def require_template(self) -> None:
-        """Raise now what rendering messages would raise for a model with no chat template."""
+        """Raise a `UserError` now if the model has no chat template, instead of when messages are first rendered."""
         self._template.require()
 
     def reads_argument(self, argument: str) -> bool:
-        """Tell whether a template argument can make a difference."""
+        """Return whether the chat template reads an argument, so that setting it can make a difference."""
         self.require_template()
         return argument in self._template.argument_names
 
     @property
     def image_preparer(self) -> ImagePreparer:
-        if self._images is None:
-            raise UserError(f"The messages have an image, and ramet shows none to {self.tokenizer.name_or_path}.")
-        return self._images
+        """What turns images into the model's inputs. For a model that takes text only, this raises a `UserError`."""
+        if self._image_preparer is None:
+            raise UserError(
+                f"The messages have an image, but ramet supports only text for {self.tokenizer.name_or_path}."
+            )
+        return self._image_preparer
+
+    def decode(self, token_ids: list[int]) -> str:
+        """Return the exact text of some tokens, special tokens included."""
+        return decode(self.tokenizer, token_ids)
 
     def prompt(
         self,
@@ -82,24 +90,19 @@ class Renderer:
         earlier: Sequence[Turn] = (),
         options: PromptOptions | None = None,
     ) -> tuple[list[int] | None, tuple[Image, ...]]:
-        """As `prompt_ids`, with the tokens of the messages' images, which must be data URLs."""
-        continued = self._continued_prompt(messages, tools, limit, earlier, options or PromptOptions())
-        if continued is not None:
-            return continued, ()
-        if not (urls := image_sources(messages)):
-            earlier = [turn for turn in earlier if not turn.request.images]
-            return self.prompt_ids(messages, tools, limit, earlier, options), ()
-        preparer = self.image_preparer
-        earlier = [t for t in earlier if [image.url for image in t.request.images] == urls[: len(t.request.images)]]
-        if (ids := self.prompt_ids(messages, tools, limit, earlier, options)) is None:
-            return None, ()
-        pasts = ((t.request.prompt_ids + t.completion.token_ids, t.request.images) for t in longest_first(earlier))
-        past, shown = next((past for past in pasts if ids[: len(past[0])] == past[0]), ([], ()))
-        sizes = accumulate(len(preparer.prepare(url).token_ids) for url in urls)
-        if any(size > limit for size in sizes):  # before the rest are processed
-            return None, ()
-        ids, added, _ = expand(ids, len(past), urls[len(shown) :], preparer)
-        return ids, (*shown, *added)
+        """Return a prompt's token ids, as `prompt_ids` does, and its images, which must be given as data URLs.
+
+        Each image takes up as many of the ids as the model needs for it.
+        """
+        options = options or PromptOptions()
+        token_ids = self._prompt_from_both_ends(messages, tools, limit, earlier, options)
+        if token_ids is not None:
+            return token_ids, ()
+        urls = image_sources(messages)
+        if urls:
+            return self._prompt_with_images(messages, tools, limit, earlier, options, urls)
+        text_only_turns = [turn for turn in earlier if not turn.request.images]
+        return self.prompt_ids(messages, tools, limit, text_only_turns, options), ()
 
     def prompt_ids(
         self,
@@ -109,46 +112,59 @@ class Renderer:
         earlier: Sequence[Turn] = (),
         options: PromptOptions | None = None,
     ) -> list[int] | None:
-        """The tokens after which the assistant speaks. None if they are so far over `limit` that we do not count.
+        """Return the tokens after which the assistant replies, or None if they are too far over `limit` to count.
 
-        They start with the prompt and the sampled ids of the longest `earlier` turn that these messages continue.
-        Those turns must have been prompted with the same `options`.
+        They start with the prompt and the sampled ids of the longest `earlier` turn that these messages continue. Those
+        turns must have been prompted with the same `options`. The result may still be over `limit`.
         """
         options = options or PromptOptions()
-        prompts = self._prompts(options)
+        builder = self._prompt_builder(options)
         try:
             self._check_prompt(messages, tools or [], earlier)
-            return prompts.ids(messages, tools, limit, earlier if options.add_generation_prompt else ())
+            return builder.build(messages, tools, limit, earlier if options.add_generation_prompt else ())
         except (AttributeError, TypeError):
-            self._adapted(messages)  # names the cause, if it is the shape of a message
+            # If a malformed message is the cause, normalizing raises a `UserError` that says so.
+            self._traits.message_format.normalize_all(messages)
             raise
 
-    def parse(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> tuple[Message, list[str]]:
-        """The assistant's message, and what is wrong with each call that had to stay in its content."""
-        return self._parser.parse(prompt_ids, text, tools)
+    def latest_content_positions(self, turn: Turn, role: str) -> list[int]:
+        """Return the positions in a turn's prompt that hold the content of a role's messages since the last reply."""
+        try:
+            return self._prompt_builder(PromptOptions(turn.template_args)).latest_content_positions(turn, role)
+        except UserError:
+            problem = f"The chat template rewrites a {role} message, so it cannot be trained."
+            self._omissions.refuse_unless_allowed("messages", problem)
+            return []
 
     def reply(self, request: Request, completion: Completion, tools: list[Any] | None) -> Reply:
+        """Decode and parse a completion into the `Reply` that an environment gets."""
         text = self.reply_text(request, completion.token_ids)
-        message, errors = self.parse(request.prompt_ids, text, tools)
-        ids = request.prompt_ids, completion.token_ids
-        return Reply(text, message, completion.finish_reason, *ids, completion.logprobs, errors)
+        message, tool_errors = self.parse(request.prompt_ids, text, tools)
+        return Reply(
+            text=text,
+            message=message,
+            finish_reason=completion.finish_reason,
+            prompt_ids=request.prompt_ids,
+            token_ids=completion.token_ids,
+            logprobs=completion.logprobs,
+            tool_errors=tool_errors,
+        )
 
     def reply_text(self, request: Request, token_ids: list[int]) -> str:
-        """Without the end token or the stop string."""
-        text = self.decode(token_ids[:-1] if token_ids and token_ids[-1] in request.stop_ids else token_ids)
-        return text[: min((text.find(stop) for stop in request.stop if stop in text), default=None)]
+        """Return the text of sampled tokens, without the stop token or the stop string that ended them."""
+        if token_ids and token_ids[-1] in request.stop_ids:
+            token_ids = token_ids[:-1]
+        text = self.decode(token_ids)
+        stop_positions = [text.find(stop) for stop in request.stop if stop in text]
+        return text[: min(stop_positions, default=len(text))]
+
+    def parse(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> tuple[Message, list[str]]:
+        """Return a reply as an assistant message, and an error for each malformed call, which stays in the content."""
+        return self._parser.parse(prompt_ids, text, tools)
 
     def parse_partial(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> Message:
-        """Of a reply that is still being written, the content and reasoning that nothing to come can change."""
+        """Parse a reply that is being streamed, and return the content and reasoning that no later text can change."""
         return self._parser.parse_partial(prompt_ids, text, tools)
-
-    def latest_content_positions(self, turn: Turn, role: str) -> list[int]:
-        """Where, in the turn's prompt, the contents of that role's messages since the assistant's last one lie."""
-        try:
-            return self._prompts(PromptOptions(turn.template_args)).latest_content_positions(turn, role)
-        except UserError:
-            self._omissions.refuse("messages", f"The chat template rewrites a {role} message, so it cannot be trained.")
-            return []
 
     def training_sequences(
         self,
@@ -158,84 +174,38 @@ class Renderer:
         template_args: dict[str, Any],
         limit: TokenLimit | None = None,
     ) -> list[TrainingSequence]:
-        """Each message of those roles is trained once; an assistant's under the prompt that it has at inference.
+        """Return the sequences that train each message of these roles once. A message's `train` key overrides its role.
 
-        A message's own mark comes before its role. There is one sequence, and one more each time that the template
-        rewrites the history. A conversation with nothing to train gives one sequence with no trained token.
+        An assistant's message is trained after the prompt that it would have at inference. So there is one sequence,
+        and one more each time that the template rewrites the history. A conversation with nothing to train gives one
+        sequence with no trained token.
         """
-        if limit and len(messages) > max(limit.tokens, _MANY_MESSAGES):
-            # A message takes a token at least, so those further on are past the limit, and need not even be read.
-            places = range(max(limit.tokens, _MANY_MESSAGES), len(messages) - 1)
-            last = next((at for at in places if is_trained(messages[at], roles) and text_of(messages[at])), None)
-            if last is not None:
-                sequences = self.training_sequences(messages[: last + 1], tools, roles, template_args, limit)
-                if not sequences[-1].is_complete or len(sequences[-1].token_ids) > limit.tokens:
-                    return sequences
-        adapted = self._adapted(messages)
-        args = self._readable(template_args)
-
-        def render(part: list[Message], prompt: bool) -> str:
-            return self._template.render(part, tools or None, prompt, args)
-
-        if self._images is None and image_sources(messages):
-            raise UserError(
-                f"The row has an image, but {self.tokenizer.name_or_path} takes text only. Train a model that takes "
-                "images, or set data.columns.images = false to ignore a column of them."
-            )
-        self._omissions.check_kinds(adapted, tools, self._dialect)
-        refuse_a_trained_opening(adapted, roles)
-        if not self._config.allow_empty_messages:
-            refuse_empty_messages(adapted, roles)
-        if not self._config.allow_markers:
-            refuse_markers(adapted, self._dialect)
-        trained = [place for place, message in enumerate(messages) if is_trained(message, roles)]
-        if image_sources([messages[place] for place in trained]):
-            raise UserError("A message that loss_mask trains has an image. Only text can be trained.")
-        horizon = None
-        if limit and _is_long(adapted):
-            context = last_context(render, adapted, roles)
-            if self._cannot_fit(context, limit):
-                return [_too_long()]
-            horizon = self._horizon(context, limit.tokens)
-            if horizon and not limit.truncates:
-                return [_too_long()]
-        texts = passages(render, self._dialect, adapted, roles, self._omissions, horizon)
-        if any(self._cannot_fit(passage.text, limit) for passage in texts if passage.replies):
-            return [_too_long()]
-        sequences = self._encoder.encode(texts, limit.tokens if limit else None)
-        if not image_sources(messages):
-            return sequences
-        ends_in_a_reply = trained and trained[-1] > 0 and messages[trained[-1]].get("role") == "assistant"
-        urls = image_sources(messages[: trained[-1] + 1] if ends_in_a_reply else messages)
-        complete = sequences[-1] if sequences[-1].is_complete and not horizon else None
-        return [self._with_images(sequence, urls, sequence is complete) for sequence in sequences]
+        return self._conversation_encoder.encode(messages, tools, roles, template_args, limit)
 
     def text_sequence(self, text: str, limit: TokenLimit | None = None) -> TrainingSequence:
-        """Plain text, all trained, with one BOS if the tokenizer adds any, and one end token."""
+        """Return the sequence that trains all of a plain text, with one BOS if the tokenizer adds any, and one EOS.
+
+        A text that already ends in a stop token gets no EOS.
+        """
         if not text.strip() and not self._config.allow_empty_messages:
             raise UserError("The text is empty. Fill it in, or set renderer.allow_empty_messages = true.")
-        eos = self.tokenizer.eos_token_id
-        if eos is None:
-            raise UserError(f"The tokenizer of {self.tokenizer.name_or_path} has no EOS. Set renderer.eos_token.")
-        if self._cannot_fit(text, limit):
-            return _too_long()
-        opening = tokenization.tokenizable_prefix(self.tokenizer, text, limit.tokens + 1) if limit else None
-        ids = self.tokenizer.encode(opening.text if opening else text, add_special_tokens=False, verbose=False)
-        if ids[: len(self._opening)] != self._opening:
-            ids = self._opening + ids
-        if limit and opening:
-            ids = ids[: limit.tokens + 1]
-            return TrainingSequence(ids, [True] * len(ids), is_complete=False, rest_is_trained=True)
-        # A text that is already templated ends in the template's end of turn, and often in a line break after that.
-        last = next((token for token in reversed(ids) if token in self.stop_ids or self.decode([token]).strip()), None)
-        if last not in self.stop_ids:
-            ids.append(eos)
-        return TrainingSequence(ids, [True] * len(ids))
+        return encode_plain_text(self._encoder, text, self.stop_ids, limit)
 
-    def decode(self, token_ids: list[int]) -> str:
-        return decode(self.tokenizer, token_ids)
+    # These three need a chat template, so they are made only when they are first used.
 
-    def _continued_prompt(
+    @cached_property
+    def _traits(self) -> TemplateTraits:
+        return probe_template(self._template, self.tokenizer, self.stop_ids)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.tokenizer, self._traits)
+
+    @cached_property
+    def _conversation_encoder(self) -> ConversationEncoder:
+        return ConversationEncoder(self._template, self._traits, self._encoder, self._image_preparer, self._config)
+
+    def _prompt_from_both_ends(
         self,
         messages: list[Message],
         tools: list[Any] | None,
@@ -243,97 +213,70 @@ class Renderer:
         earlier: Sequence[Turn],
         options: PromptOptions,
     ) -> list[int] | None:
-        """Return the prompt without reading the middle of a long conversation. None where all of it must be read."""
+        """Return a long conversation's prompt without reading its middle, or None if all of it must be read."""
         if not (earlier and options.add_generation_prompt and isinstance(self._template, JinjaTemplate)):
             return None
-        margin = self._template.margin
-        short = None if margin is None else abridged(messages, tools or [], earlier, margin)
-        if short is None:
+        if self._template.margin is None:
+            return None
+        abridged = abridge(messages, tools or [], earlier, self._template.margin)
+        if abridged is None:
             return None
         try:
-            self._check_prompt(short.messages, tools or [], short.turns)
-            return self._prompts(options).ids_after(short.continued, short.messages, tools, limit, short.turns)
-        except (AttributeError, TypeError, UserError):  # The whole conversation gives the error with the right place.
-            return None
+            self._check_prompt(abridged.messages, tools or [], abridged.turns)
+            return self._prompt_builder(options).build_from_abridged(abridged, tools, limit)
+        except (AttributeError, TypeError, UserError):
+            return None  # The whole conversation will raise the error again, and name the right message.
+
+    def _prompt_with_images(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        limit: int,
+        earlier: Sequence[Turn],
+        options: PromptOptions,
+        urls: list[str],
+    ) -> tuple[list[int] | None, tuple[Image, ...]]:
+        """Return the prompt of a conversation that has the images at these URLs, as `prompt` does."""
+        preparer = self.image_preparer
+        earlier = [turn for turn in earlier if _has_first_images(turn, urls)]
+        token_ids = self.prompt_ids(messages, tools, limit, earlier, options)
+        if token_ids is None:
+            return None, ()
+        # The sizes are summed lazily, so that no more images are processed once the prompt is too long.
+        running_sizes = accumulate(len(preparer.prepare(url).token_ids) for url in urls)
+        if any(size > limit for size in running_sizes):
+            return None, ()
+
+        # If the prompt continues an earlier turn, that turn's images have been expanded already.
+        expanded_length = 0
+        expanded_images: tuple[Image, ...] = ()
+        for turn in longest_first(earlier):
+            turn_ids = turn.request.prompt_ids + turn.completion.token_ids
+            if token_ids[: len(turn_ids)] == turn_ids:
+                expanded_length = len(turn_ids)
+                expanded_images = turn.request.images
+                break
+        sequence = expand_images(token_ids, expanded_length, urls[len(expanded_images) :], preparer)
+        return sequence.token_ids, (*expanded_images, *sequence.images)
 
     def _check_prompt(self, messages: list[Message], tools: list[Any], earlier: Sequence[Turn]) -> None:
+        """Refuse a prompt of which the template would leave a part out, or whose tool calls could not be parsed."""
         # The model's own replies stay in the prompt as they were sampled, whatever the template would write.
-        sampled = {turn.message_count for turn in earlier}
-        written = [message for place, message in enumerate(messages) if place not in sampled]
+        sampled_indices = {turn.message_count for turn in earlier}
+        other_messages = [message for index, message in enumerate(messages) if index not in sampled_indices]
         # An agent may describe its tools in its system prompt, and offer them only to have the calls parsed.
-        system = "".join(text_of(message) for message in messages[:1] if message.get("role") == "system")
-        undescribed = [tool for tool in tools if not system or _name_of(tool) not in system]
-        self._omissions.check_kinds(written, undescribed, self._dialect)
-        if tools and not self._parser.reads_calls:
-            self._omissions.refuse(
+        system_prompt = "".join(text_of(message) for message in messages[:1] if message.get("role") == "system")
+        undescribed_tools = [tool for tool in tools if not system_prompt or _tool_name(tool) not in system_prompt]
+        self._omissions.check_traits(other_messages, undescribed_tools, self._traits)
+        if tools and not self._parser.can_parse_calls:
+            self._omissions.refuse_unless_allowed(
                 "tool_calls",
                 "The model is offered tools, but its chat template shows no known format for calls, "
                 "so none would be parsed. Set renderer.tool_parser.",
             )
 
-    def _cannot_fit(self, text: str, limit: TokenLimit | None) -> bool:
-        """Tell from its length alone that a text will be refused."""
-        if limit is None or limit.truncates or len(text) <= tokenization.SHORT_TEXT:
-            return False
-        return len(text) > limit.tokens * self._longest_token
-
-    def _horizon(self, text: str, limit: int) -> Horizon | None:
-        """Find where a conversation's text is far past `limit` tokens, if it is.
-
-        Each reply costs a render of all that comes before it, so those past that place must be spared.
-        """
-        # The count is generous, since replies are tokenised apart from their prompts, which changes it a little.
-        opening = tokenization.tokenizable_prefix(self.tokenizer, text, limit + limit // 8 + 64)
-        return Horizon(text[: opening.end], limit) if opening else None
-
-    def _with_images(self, sequence: TrainingSequence, urls: list[str], complete: bool) -> TrainingSequence:
-        """The sequence that runs to the conversation's end has all its images, and the others its first few."""
-        shown = urls if complete else urls[: sequence.token_ids.count(self.image_preparer.token_id)]
-        ids, images, origins = expand(sequence.token_ids, 0, shown, self.image_preparer)
-        return replace(sequence, token_ids=ids, trained=[sequence.trained[at] for at in origins], images=tuple(images))
-
-    def _adapted(self, messages: list[Message]) -> list[Message]:
-        dialect = self._dialect
-        try:
-            return [dialect.form.adapt(message) for message in messages]
-        except (AttributeError, TypeError):
-            raise UserError("Messages, and the tool_calls of a message, must be lists of dicts.") from None
-
-    def _readable(self, args: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in args.items() if value is not None}
-        unread = [name for name in given if name not in self._template.argument_names]
-        for name in unread:
-            # Datasets record the effort with which their answers were written, also for models that have no such dial.
-            if name != "reasoning_effort" and given[name] not in ("", [], {}):
-                self._omissions.refuse(
-                    "arguments",
-                    f"The chat template never reads {name}, so the row's value for it would have no effect.",
-                )
-        return {name: value for name, value in given.items() if name not in unread}
-
-    @cached_property
-    def _dialect(self) -> TemplateTraits:
-        return probe_template(self._template, self.tokenizer, self.stop_ids)
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self._dialect)
-
-    @cached_property
-    def _opening(self) -> list[int]:
-        """What the tokenizer puts before a text."""
-        framed, bare = (self.tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
-        return framed[: framed.index(bare[0])]
-
-    @cached_property
-    def _parser(self) -> ReplyParser:
-        return ReplyParser(self.tokenizer, self._dialect)
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
-
-    def _prompts(self, options: PromptOptions) -> Prompts:
+    def _prompt_builder(self, options: PromptOptions) -> PromptBuilder:
+        """Return the builder for these options. Options that differ only in unread arguments share one."""
         self.require_template()
         if options.continue_final_message and options.add_generation_prompt:
             raise UserError("With continue_final_message, set add_generation_prompt to false.")
@@ -341,28 +284,27 @@ class Renderer:
         args = {name: value for name, value in given.items() if name in self._template.argument_names}
         if options.continue_final_message:
             args["continue_final_message"] = True
-        return self._prompts_by_arguments(json.dumps(args), options.add_generation_prompt)
+        # The arguments are passed as JSON because the cache needs a key that can be hashed.
+        return self._cached_prompt_builder(json.dumps(args), options.add_generation_prompt)
 
-    def _new_prompts(self, args_as_json: str, generation_prompt: bool) -> Prompts:
+    def _make_prompt_builder(self, args_as_json: str, add_generation_prompt: bool) -> PromptBuilder:
         args = json.loads(args_as_json)
 
         def render(messages: list[Message], tools: list[Any] | None) -> str:
-            return self._template.render(self._adapted(messages), tools or None, generation_prompt, args)
+            normalized = self._traits.message_format.normalize_all(messages)
+            return self._template.render(normalized, tools or None, add_generation_prompt, args)
 
-        return Prompts(self.tokenizer, self._dialect, render, lambda: self._encoder, self._parser, self._longest_token)
-
-
-def _is_long(messages: list[Message]) -> bool:
-    return len(messages) > _FEW_MESSAGES or sum(len(text_of(message)) for message in messages) > tokenization.SHORT_TEXT
+        return PromptBuilder(render, self._traits, self._encoder, self._parser)
 
 
-def _too_long() -> TrainingSequence:
-    """Stand in for a sequence that is over a limit which does not cut."""
-    return TrainingSequence([], [], is_complete=False, rest_is_trained=True)
+def _has_first_images(turn: Turn, urls: list[str]) -> bool:
+    """Return whether a turn's images are the first of these, as they must be for a prompt to continue that turn."""
+    turn_urls = [image.url for image in turn.request.images]
+    return turn_urls == urls[: len(turn_urls)]
 
 
-def _name_of(tool: Any) -> str:
-    """transformers takes a tool as OpenAI's object, as the bare definition, or as a Python function."""
+def _tool_name(tool: Any) -> str:
+    """Return the name of a tool, which may be OpenAI's object, the bare definition, or a Python function."""
     return str(tool.get("function", tool).get("name")) if isinstance(tool, dict) else tool.__name__
 
 
@@ -372,14 +314,39 @@ def build_renderer(
     stop_ids: frozenset[int],
     preparer: Callable[[Any], ImagePreparer] | None = None,
 ) -> Renderer:
-    """What the config supplies is set on the tokenizer, which then saves it. `preparer` takes that tokenizer."""
+    """Make the renderer that a config describes.
+
+    The config's settings are written into the tokenizer, so that they are saved with the model. For a vision model,
+    `preparer` makes the `ImagePreparer` from that tokenizer.
+    """
     if config.image_processor:
         if preparer is None:
-            raise UserError(f"renderer.image_processor is set, and {tokenizer.name_or_path} is shown no images.")
-        tokenizer.init_kwargs[IMAGE_PROCESSOR_KEY] = (
-            tokenizer.init_kwargs.get(IMAGE_PROCESSOR_KEY, {}) | config.image_processor
-        )
-    images = preparer and preparer(tokenizer)
+            raise UserError(
+                f"renderer.image_processor is set, but ramet supports only text for {tokenizer.name_or_path}."
+            )
+        saved_settings = tokenizer.init_kwargs.get(IMAGE_PROCESSOR_KEY, {})
+        tokenizer.init_kwargs[IMAGE_PROCESSOR_KEY] = saved_settings | config.image_processor
+    image_preparer = preparer(tokenizer) if preparer else None
+    _configure_tokenizer(tokenizer, config)
+    config = sync_saved_renderer(config, tokenizer)
+
+    if uses_external_renderer(config):
+        external = ExternalTemplate(config, tokenizer)
+        if config.args and tokenizer.chat_template:
+            # Other programs know only the chat template, so it gets the arguments as its defaults too.
+            JinjaTemplate(tokenizer, config.args).save_arguments()
+        return Renderer(tokenizer, stop_ids | external.stop_ids, external, config=config)
+    if not (tokenizer.chat_template or config.args):
+        return Renderer(tokenizer, stop_ids, images=image_preparer, config=config)
+    template = JinjaTemplate(tokenizer, config.args)
+    if config.chat_template or config.args:
+        template.check()
+        template.save_arguments()
+    return Renderer(tokenizer, stop_ids, template, image_preparer, config)
+
+
+def _configure_tokenizer(tokenizer: Any, config: RendererConfig) -> None:
+    """Give a tokenizer the EOS, the tool parser and the chat template that the config names."""
     if config.eos_token is not None:
         if config.eos_token not in tokenizer.get_vocab():
             raise UserError(
@@ -391,16 +358,3 @@ def build_renderer(
         tokenizer.init_kwargs[TOOL_PARSER_KEY] = config.tool_parser
     if config.chat_template is not None:
         tokenizer.chat_template = read_template(config.chat_template)
-    config = with_saved_renderer(config, tokenizer)
-    if config.name not in ("auto", "default"):
-        packaged = PackagedTemplate(config, tokenizer)
-        if config.args and tokenizer.chat_template:
-            JinjaTemplate(tokenizer, config.args).save_arguments()
-        return Renderer(tokenizer, stop_ids | packaged.stop_ids, packaged, config=config)
-    if not (tokenizer.chat_template or config.args):
-        return Renderer(tokenizer, stop_ids, images=images, config=config)
-    template = JinjaTemplate(tokenizer, config.args)
-    if config.chat_template or config.args:
-        template.check()
-        template.save_arguments()
-    return Renderer(tokenizer, stop_ids, template, images, config)

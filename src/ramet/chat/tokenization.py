@@ -1,209 +1,284 @@
-"""Passages as tokens, with the trained ones marked.
+"""Turns rendered text into tokens, in the two cases where one call of the tokenizer will not do.
 
-The first tokens of a long text, found without tokenising all of it, which takes hundreds of bytes a character.
+- A reply must be tokenized apart from its prompt. At inference the prompt's tokens are fixed first, so no token can
+  span the two. `Encoder` does this, and marks which tokens are trained.
+- A very long text must not be tokenized whole, since that takes hundreds of bytes for each character.
+  `tokenizable_prefix` finds a short text that has the same first tokens.
 """
 
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ramet.chat.passages import Passage, Span
-from ramet.chat.template_traits import TemplateTraits
+from ramet.chat.passages import CharSpan, Passage
 from ramet.errors import UserError
 from ramet.records import Image
 
-_Piece = tuple[str, str]
-"""The text before it, as far as that matters to the tokenizer, and its own text."""
-_Encoded = tuple[list[int], list[Span]]
-"""Ids, and the characters that each stands for."""
-
-
-@dataclass
-class TrainingSequence:
-    token_ids: list[int]
-    trained: list[bool]
-    images: tuple[Image, ...] = ()
-    is_complete: bool = True
-    """False if these are only the first tokens of a long sequence. The sequence is then over the limit."""
-    rest_is_trained: bool = False
-    """Whether something is trained in the part that was not tokenised."""
-
-    def trains_from(self, place: int) -> bool:
-        """Tell whether a token from that place on is trained."""
-        return self.rest_is_trained or any(self.trained[place:])
-
-
-class Encoder:
-    """Encodes a reply apart from its prompt: the model gets the prompt's tokens first, and cannot merge into them."""
-
-    def __init__(self, tokenizer: Any, dialect: TemplateTraits) -> None:
-        if not tokenizer.is_fast:
-            raise UserError(f"Training on messages needs a tokenizer.json, which {tokenizer.name_or_path} lacks.")
-        # The backend encodes a short text in half the time that transformers' wrapper takes. One call of the wrapper
-        # gives it the wrapper's settings, and turns off any truncation and padding that tokenizer.json asks for.
-        tokenizer("a", add_special_tokens=False)
-        self._tokenizer = tokenizer
-        self._backend = tokenizer.backend_tokenizer
-        # SentencePiece writes a space before a text, which must not appear in the middle of a passage.
-        self._pads_start = tokenizer.decode(self._ids("a") + self._ids("b")) != tokenizer.decode(self._ids("ab"))
-        # Nothing merges across the start of an added token, unless it swallows the space before it.
-        firm = {token.content for token in tokenizer.added_tokens_decoder.values() if not token.lstrip}
-        self._seam = re.compile(re.escape(dialect.turn_end)) if dialect.turn_end in firm else None
-
-    def encode(self, passages: list[Passage], limit: int | None = None) -> list[TrainingSequence]:
-        """A long passage is tokenised only until it has more than `limit` tokens."""
-        # The history that passages have in common falls into equal pieces, each encoded once.
-        known: dict[_Piece, _Encoded] = {}
-        sequences = []
-        for passage in passages:
-            pieces = self._cut(passage, at_seams=len(passages) > 1)
-            is_long = len(passage.text) > SHORT_TEXT
-            sequences.append(_mark(passage, *self._encode_pieces(pieces, known, limit if is_long else None)))
-        return sequences
-
-    def ids_after(self, before: str, text: str) -> list[int]:
-        """The tokens of a text that follows others which are already fixed."""
-        return self._encode_after(before[-32:], text)[0]
-
-    def _cut(self, passage: Passage, at_seams: bool) -> dict[int, _Piece]:
-        """By the place where each piece starts."""
-        text, starts = passage.text, {start for start, _ in passage.replies}
-        seams = {seam.start() for seam in self._seam.finditer(text)} if at_seams and self._seam else set()
-        return {
-            start: (text[max(0, start - 32) : start] if self._pads_start else "", text[start:stop])
-            for start, stop in pairwise(sorted({0, len(text)} | starts | seams))
-        }
-
-    def _encode_pieces(
-        self, pieces: dict[int, _Piece], known: dict[_Piece, _Encoded], limit: int | None
-    ) -> tuple[dict[int, _Encoded], int | None]:
-        """Return the pieces' tokens by where each starts, and the character at which they stop short, if they do."""
-        encoded: dict[int, _Encoded] = {}
-        count = 0
-        for start, piece in pieces.items():
-            if limit is not None and count > limit:
-                return encoded, start
-            if limit is not None and piece not in known:
-                wanted = limit + 1 - count
-                before, text = piece
-                opening = tokenizable_prefix(self._tokenizer, text, wanted)
-                if opening:
-                    ids, offsets = self._encode(before, opening.text)
-                    encoded[start] = ids[:wanted], offsets[:wanted]
-                    return encoded, start + offsets[wanted - 1][1]
-            if piece not in known:
-                known[piece] = self._encode(*piece)
-            encoded[start] = known[piece]
-            count += len(known[piece][0])
-        return encoded, None
-
-    def _encode(self, before: str, text: str) -> _Encoded:
-        return self._encode_after(before, text) if self._pads_start else self._encode_alone(text)
-
-    def _encode_after(self, before: str, text: str) -> _Encoded:
-        """Behind a lead that takes the tokenizer's opening space: the true one, unless the text merges into it."""
-        for lead in (before, "\n", "0"):
-            skipped, (ids, offsets) = self._ids(lead), self._encode_alone(lead + text)
-            if ids[: len(skipped)] == skipped:
-                return ids[len(skipped) :], [(a - len(lead), b - len(lead)) for a, b in offsets[len(skipped) :]]
-        return self._encode_alone(text)
-
-    def _encode_alone(self, text: str) -> _Encoded:
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
-
-    def _ids(self, text: str) -> list[int]:
-        return self._encode_alone(text)[0]
-
-
-def _mark(passage: Passage, encoded: dict[int, _Encoded], end: int | None) -> TrainingSequence:
-    starts = list(encoded)
-    firsts = []
-    ids: list[int] = []
-    for piece_ids, _ in encoded.values():
-        firsts.append(len(ids))
-        ids += piece_ids
-
-    def token_at(place: int, is_end: bool) -> int:
-        """A token that is partly inside a span counts as inside."""
-        number = bisect_right(starts, place) - 1
-        offsets = encoded[starts[number]][1]
-        inside = place - starts[number]
-        if inside == 0:
-            return firsts[number]
-        if is_end:
-            return firsts[number] + bisect_left(offsets, inside, key=itemgetter(0))
-        return firsts[number] + bisect_right(offsets, inside, key=itemgetter(1))
-
-    trained = [False] * len(ids)
-    spans = passage.replies + passage.bodies
-    for start, stop in spans:
-        first, last = token_at(start, is_end=False), token_at(stop, is_end=True)
-        trained[first:last] = [True] * (last - first)
-    if end is None:
-        return TrainingSequence(ids, trained)
-    return TrainingSequence(ids, trained, is_complete=False, rest_is_trained=any(stop > end for _, stop in spans))
-
-
 SHORT_TEXT = 2**15
-"""A text of at most this many characters is always tokenised whole."""
+"""A text of at most this many characters is always tokenized whole."""
 SPARE_TOKENS = 1024
-"""Cutting a text changes its last few tokens, so this many are never relied on."""
+"""Cutting a text changes its last few tokens, so this many tokens before a cut are never relied on."""
 
+_CONTEXT_CHARACTERS = 32
+"""How much of the text before a piece is shown to the tokenizer."""
 _WHITE_SPACE = re.compile(r"\s*")
 _DIGITS = re.compile(r"\d*")
 
 
-class Opening(NamedTuple):
+@dataclass
+class TrainingSequence:
+    """The tokens of one sequence for supervised training."""
+
+    token_ids: list[int]
+    trained: list[bool]
+    """The loss mask, which says for each token whether it is trained."""
+    images: tuple[Image, ...] = ()
+    is_complete: bool = True
+    """This is false if the sequence is over its token limit, and only its start has been tokenized."""
+    rest_is_trained: bool = False
+    """Whether something is trained in the part that has not been tokenized."""
+
+    def trains_from(self, position: int) -> bool:
+        """Return whether any token at or after a position is trained."""
+        return self.rest_is_trained or any(self.trained[position:])
+
+
+class _Piece(NamedTuple):
+    """A part of a passage that is tokenized on its own."""
+
+    context: str
+    """The text just before the piece, or "" if that makes no difference to this tokenizer."""
     text: str
-    """A short stand-in for the long text, whose first tokens are the same."""
+
+
+class _Tokens(NamedTuple):
+    """The tokens of a piece."""
+
+    ids: list[int]
+    offsets: list[CharSpan]
+    """The characters of the piece that each token stands for."""
+
+
+class Encoder:
+    """Tokenizes text in pieces, so that no token spans a prompt and its reply.
+
+    Creating one costs nothing. It examines the tokenizer only when it is first used.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def max_token_length(self) -> int:
+        """The length of the longest token. A text has at least its own length divided by this many tokens."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    @cached_property
+    def bos_ids(self) -> list[int]:
+        """The tokens that the tokenizer puts before a text when it adds its special tokens."""
+        with_special_tokens = self.tokenizer.encode("a", add_special_tokens=True)
+        plain = self.tokenizer.encode("a", add_special_tokens=False)
+        return with_special_tokens[: with_special_tokens.index(plain[0])]
+
+    def encode_passages(
+        self, passages: list[Passage], turn_end: str, limit: int | None = None
+    ) -> list[TrainingSequence]:
+        """Tokenize the passages of one conversation. A long one is tokenized only until it is over `limit` tokens."""
+        # Several passages share much of their history. Splitting them at each end of a turn makes that history fall
+        # into equal pieces, each of which is tokenized once.
+        separator = turn_end if len(passages) > 1 and turn_end in self._boundary_tokens else None
+        cache: dict[_Piece, _Tokens] = {}
+        sequences = []
+        for passage in passages:
+            passage_limit = limit if len(passage.text) > SHORT_TEXT else None
+            tokens_by_start, stopped_at = self._encode_pieces(self._split(passage, separator), cache, passage_limit)
+            sequences.append(_mark_trained_tokens(passage, tokens_by_start, stopped_at))
+        return sequences
+
+    def encode_continuation(self, before: str, text: str) -> list[int]:
+        """Return the tokens of a text that follows `before`, whose own tokens are already fixed."""
+        return self._encode_after(before[-_CONTEXT_CHARACTERS:], text).ids
+
+    @cached_property
+    def _backend(self) -> Any:
+        if not self.tokenizer.is_fast:
+            raise UserError(f"Training on messages needs a tokenizer.json, which {self.tokenizer.name_or_path} lacks.")
+        return _prepared_backend(self.tokenizer)
+
+    @cached_property
+    def _adds_leading_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text, as SentencePiece does. No later piece may get one."""
+        separately = self._encode_alone("a").ids + self._encode_alone("b").ids
+        together = self._encode_alone("ab").ids
+        return self.tokenizer.decode(separately) != self.tokenizer.decode(together)
+
+    @cached_property
+    def _boundary_tokens(self) -> set[str]:
+        """The added tokens before which a text can be split without changing its tokens.
+
+        Nothing merges across the start of an added token, unless that token swallows the white space before it.
+        """
+        return {token.content for token in self.tokenizer.added_tokens_decoder.values() if not token.lstrip}
+
+    def _split(self, passage: Passage, separator: str | None) -> dict[int, _Piece]:
+        """Split a passage before each reply and each separator. Return the pieces by the character where they start."""
+        text = passage.text
+        boundaries = {0, len(text)} | {start for start, _ in passage.reply_spans}
+        if separator:
+            boundaries |= {match.start() for match in re.finditer(re.escape(separator), text)}
+        pieces = {}
+        for start, stop in pairwise(sorted(boundaries)):
+            context = text[max(0, start - _CONTEXT_CHARACTERS) : start] if self._adds_leading_space else ""
+            pieces[start] = _Piece(context, text[start:stop])
+        return pieces
+
+    def _encode_pieces(
+        self, pieces: dict[int, _Piece], cache: dict[_Piece, _Tokens], limit: int | None
+    ) -> tuple[dict[int, _Tokens], int | None]:
+        """Tokenize pieces until there are more than `limit` tokens.
+
+        Return the tokens by where their piece starts, and the character at which they stop, or None if none is left.
+        """
+        tokens_by_start: dict[int, _Tokens] = {}
+        count = 0
+        for start, piece in pieces.items():
+            if limit is not None and count > limit:
+                return tokens_by_start, start
+            if limit is not None and piece not in cache:
+                needed = limit + 1 - count
+                prefix = tokenizable_prefix(self.tokenizer, piece.text, needed)
+                if prefix:
+                    ids, offsets = self._encode_piece(_Piece(piece.context, prefix.text))
+                    tokens_by_start[start] = _Tokens(ids[:needed], offsets[:needed])
+                    _, last_stop = offsets[needed - 1]
+                    return tokens_by_start, start + last_stop
+            if piece not in cache:
+                cache[piece] = self._encode_piece(piece)
+            tokens_by_start[start] = cache[piece]
+            count += len(cache[piece].ids)
+        return tokens_by_start, None
+
+    def _encode_piece(self, piece: _Piece) -> _Tokens:
+        if self._adds_leading_space:
+            return self._encode_after(piece.context, piece.text)
+        return self._encode_alone(piece.text)
+
+    def _encode_after(self, context: str, text: str) -> _Tokens:
+        """Tokenize a text behind a prefix, which takes any leading space and whose tokens are then dropped.
+
+        The prefix is the real context, unless the text's first token would merge with it.
+        """
+        for prefix in (context, "\n", "0"):
+            prefix_ids = self._encode_alone(prefix).ids
+            ids, offsets = self._encode_alone(prefix + text)
+            if ids[: len(prefix_ids)] == prefix_ids:
+                shift = len(prefix)
+                text_offsets = [(start - shift, stop - shift) for start, stop in offsets[len(prefix_ids) :]]
+                return _Tokens(ids[len(prefix_ids) :], text_offsets)
+        return self._encode_alone(text)
+
+    def _encode_alone(self, text: str) -> _Tokens:
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return _Tokens(encoding.ids, encoding.offsets)
+
+
+def _mark_trained_tokens(
+    passage: Passage, tokens_by_start: dict[int, _Tokens], stopped_at: int | None
+) -> TrainingSequence:
+    """Join the tokens of a passage's pieces, and mark each token that is even partly inside a trained span."""
+    piece_starts = list(tokens_by_start)
+    first_token_indices = []
+    token_ids: list[int] = []
+    for tokens in tokens_by_start.values():
+        first_token_indices.append(len(token_ids))
+        token_ids += tokens.ids
+
+    def token_index(character: int, is_stop: bool) -> int:
+        """Convert the start or the stop of a span from characters to tokens."""
+        piece_index = bisect_right(piece_starts, character) - 1
+        first_token = first_token_indices[piece_index]
+        offsets = tokens_by_start[piece_starts[piece_index]].offsets
+        offset = character - piece_starts[piece_index]
+        if offset == 0:
+            return first_token
+        if is_stop:  # Count the tokens that start before the character.
+            return first_token + bisect_left(offsets, offset, key=itemgetter(0))
+        return first_token + bisect_right(offsets, offset, key=itemgetter(1))  # Skip the tokens that end before it.
+
+    trained = [False] * len(token_ids)
+    spans = passage.reply_spans + passage.content_spans
+    for start, stop in spans:
+        token_start = token_index(start, is_stop=False)
+        token_stop = token_index(stop, is_stop=True)
+        trained[token_start:token_stop] = [True] * (token_stop - token_start)
+    if stopped_at is None:
+        return TrainingSequence(token_ids, trained)
+    rest_is_trained = any(stop > stopped_at for _, stop in spans)
+    return TrainingSequence(token_ids, trained, is_complete=False, rest_is_trained=rest_is_trained)
+
+
+def _prepared_backend(tokenizer: Any) -> Any:
+    """Return the Rust tokenizer behind transformers' wrapper, which encodes a short text in half the time."""
+    # One call of the wrapper gives the backend the wrapper's settings. That turns off any truncation and padding that
+    # tokenizer.json asks for.
+    tokenizer("a", add_special_tokens=False)
+    return tokenizer.backend_tokenizer
+
+
+class TextPrefix(NamedTuple):
+    """A short stand-in for a long text."""
+
+    text: str
+    """A text whose first tokens are the same as those of the long text."""
     end: int
     """The character at which those tokens end."""
 
 
-def tokenizable_prefix(tokenizer: Any, text: str, count: int) -> Opening | None:
-    """Find a stand-in for the first `count` tokens of a text. None means that the text should be tokenised whole."""
+def tokenizable_prefix(tokenizer: Any, text: str, count: int) -> TextPrefix | None:
+    """Find a short text with the same first `count` tokens as a long one, or return None if all of it is needed."""
     size = max(SHORT_TEXT, count + 2 * SPARE_TOKENS)
     if len(text) <= size or not tokenizer.is_fast:
         return None
     from tokenizers.models import BPE
 
-    # This call turns off any truncation and padding that tokenizer.json asks of the backend.
-    tokenizer("a", add_special_tokens=False)
-    backend = tokenizer.backend_tokenizer
-    wanted = count + SPARE_TOKENS
+    backend = _prepared_backend(tokenizer)
+    needed = count + SPARE_TOKENS
     while size < len(text):
-        stand_in = _cut(text, size)
-        encoding = backend.encode(stand_in, add_special_tokens=False)
-        found = len(encoding)
-        # BPE merges neighbours. Other models choose the best split of a whole word, so that word must have ended.
-        if found >= wanted and (
-            isinstance(backend.model, BPE) or encoding.token_to_word(count - 1) != encoding.token_to_word(found - 1)
-        ):
-            return Opening(stand_in, encoding.token_to_chars(count - 1)[1])
-        # The growth is bounded, since what comes next may have far more tokens to a character.
-        size = int(size * min(max(1.1 * wanted / max(found, 1), 1.25), 4))
+        prefix = _cut_text(text, size)
+        encoding = backend.encode(prefix, add_special_tokens=False)
+        if len(encoding) >= needed:
+            # BPE only merges neighbours. Other models choose the best split of a whole word, so it must have ended.
+            word_has_ended = encoding.token_to_word(count - 1) != encoding.token_to_word(len(encoding) - 1)
+            if isinstance(backend.model, BPE) or word_has_ended:
+                _, end = encoding.token_to_chars(count - 1)
+                return TextPrefix(prefix, end)
+        # The growth is bounded, since the text that comes next may have far more tokens to a character.
+        growth = 1.1 * needed / max(len(encoding), 1)
+        size = int(size * min(max(growth, 1.25), 4))
     return None
 
 
 def is_far_over_limit(tokenizer: Any, text: str, limit: int) -> bool:
-    """Tell whether a text is so far over `limit` tokens that they are not worth counting."""
+    """Return whether a text is so far over `limit` tokens that they are not worth counting."""
     return tokenizable_prefix(tokenizer, text, limit + 1) is not None
 
 
-def _cut(text: str, size: int) -> str:
-    """Cut a text near `size`. Where that is within a run of white space or digits, keep what decides how it splits."""
+def _cut_text(text: str, size: int) -> str:
+    """Cut a text near `size`. Within a run of white space or digits, keep what decides how the tokenizer splits it."""
     if text[size - 1].isspace():
-        # Many tokenizers make one word of all white space up to its last line break.
-        rest = _run(_WHITE_SPACE, text, size)
-        return text[:size] + ("\n" if "\n" in rest or "\r" in rest else "")
-    # Some group digits in threes from the right.
-    return text[: size + len(_run(_DIGITS, text, size)) % 3]
+        # Many tokenizers make one word of all the white space up to its last line break.
+        rest_of_run = _match_at(_WHITE_SPACE, text, size)
+        has_line_break = "\n" in rest_of_run or "\r" in rest_of_run
+        return text[:size] + ("\n" if has_line_break else "")
+    # Some tokenizers group digits in threes from the right.
+    remaining_digits = len(_match_at(_DIGITS, text, size))
+    return text[: size + remaining_digits % 3]
 
 
-def _run(pattern: re.Pattern[str], text: str, start: int) -> str:
+def _match_at(pattern: re.Pattern[str], text: str, start: int) -> str:
     match = pattern.match(text, start)
     return match[0] if match else ""

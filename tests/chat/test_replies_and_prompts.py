@@ -1,4 +1,4 @@
-"""Replies parsed, and prompts continued, on real templates. The reference is the template's own text."""
+"""Replies are parsed, and later prompts keep the sampled ids. Both are checked against real templates' own text."""
 
 import json
 from functools import cache
@@ -41,12 +41,13 @@ def encode(renderer, text):
     return renderer.tokenizer.encode(text, add_special_tokens=False)
 
 
-def spelt(renderer, text):
-    """A letter at a time, which is not how the tokenizer splits "the"."""
+def encode_by_letter(renderer, text):
+    """Encode a letter at a time, which is not how the tokenizer splits "the"."""
     return [token for letter in text for token in encode(renderer, letter)]
 
 
-def play(renderer, messages, sampled, tools=None, earlier=(), stop=None):
+def make_turn(renderer, messages, sampled, tools=None, earlier=(), stop=None):
+    """Return the turn in which the model answers these messages with `sampled`, which is a text or its ids."""
     ids = encode(renderer, sampled) if isinstance(sampled, str) else sampled
     prompt = renderer.prompt_ids(messages, tools, LIMIT, earlier)
     text = renderer.decode(ids[:-1] if ids[-1] in renderer.stop_ids else ids)
@@ -56,18 +57,20 @@ def play(renderer, messages, sampled, tools=None, earlier=(), stop=None):
     return Turn(messages, tools or [], Request(prompt, 99, stop_ids=renderer.stop_ids), Completion(ids), reply, True)
 
 
-def whole(turn):
+def ids_of(turn):
     return turn.request.prompt_ids + turn.completion.token_ids
 
 
-def written(renderer, message):
-    """The message as supervised training teaches the model to write it."""
+def as_trained(renderer, message):
+    """Return the message as supervised training teaches the model to write it."""
     (sequence,) = renderer.training_sequences([*ASK, message], TOOLS, templates.ASSISTANT, {})
     return renderer.decode(next(runs(sequence))[1])
 
 
-def calling(name):
-    return written(renderer_for(name), assistant("", "Ask the sky." if name in REASONERS else None, tool_calls=[CALL]))
+def call_text(name):
+    return as_trained(
+        renderer_for(name), assistant("", "Ask the sky." if name in REASONERS else None, tool_calls=[CALL])
+    )
 
 
 def result_of(turn):
@@ -81,23 +84,24 @@ def calls_of(message):
 
 
 def parsed(name, text, tools=TOOLS):
-    reply = play(renderer_for(name), ASK, text, tools).reply
+    reply = make_turn(renderer_for(name), ASK, text, tools).reply
     return reply.message, reply.tool_errors
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_what_the_template_writes_is_parsed_back(name):
     reasoning = "Ask the sky." if name in REASONERS else None
-    message, errors = parsed(name, calling(name))
+    message, errors = parsed(name, call_text(name))
     assert (calls_of(message), errors) == ([("forecast", ARGUMENTS)], [])
     assert (message["content"], message.get("reasoning_content")) == ("", reasoning)
-    answer = assistant("Very cold.", None if name == "gemma4" else reasoning)  # it writes reasoning only with a call
-    assert parsed(name, written(renderer_for(name), answer)) == (answer, [])
+    answer = assistant("Very cold.", None if name == "gemma4" else reasoning)  # Gemma 4 reasons only before a call.
+    assert parsed(name, as_trained(renderer_for(name), answer)) == (answer, [])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_call_cut_anywhere_is_never_a_different_call(name):
-    renderer, text = renderer_for(name), calling(name)
+    renderer = renderer_for(name)
+    text = call_text(name)
     prompt = renderer.prompt_ids(ASK, TOOLS, LIMIT)
     for cut in range(len(text)):
         message, _ = renderer.parse(prompt, text[:cut], TOOLS)
@@ -138,10 +142,10 @@ def test_a_named_parser_reads_plain_text_tags_and_is_saved(tmp_path):
     renderer = build_renderer(RendererConfig(tool_parser="hermes"), tokenizer_for(source("smollm2")), frozenset())
     renderer.tokenizer.save_pretrained(tmp_path)
     loaded = Renderer(AutoTokenizer.from_pretrained(tmp_path))
-    turn = play(loaded, DESCRIBED, HERMES + "<|im_end|>", TOOLS)
+    turn = make_turn(loaded, DESCRIBED, HERMES + "<|im_end|>", TOOLS)
     assert calls_of(turn.reply.message) == [("forecast", {"city": "Oslo"})]
     prompt = loaded.prompt_ids([*DESCRIBED, turn.reply.message, result_of(turn)], TOOLS, LIMIT, [turn])
-    assert prompt == whole(turn) + encode(loaded, "\n<|im_start|>tool\nminus nine<|im_end|>\n<|im_start|>assistant\n")
+    assert prompt == ids_of(turn) + encode(loaded, "\n<|im_start|>tool\nminus nine<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_an_unknown_format_is_read_with_the_tokenizers_response_template():
@@ -149,9 +153,9 @@ def test_an_unknown_format_is_read_with_the_tokenizers_response_template():
     calls = {"open": "<do>", "close": "</do>", "content": "json", "repeats": True}
     tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls, "content": {}}}
     renderer = Renderer(tokenizer)
-    reply = play(renderer, DESCRIBED, 'Now.<do>{"name": "forecast", "arguments": {"days": 1}}</do>', TOOLS).reply
+    reply = make_turn(renderer, DESCRIBED, 'Now.<do>{"name": "forecast", "arguments": {"days": 1}}</do>', TOOLS).reply
     assert (reply.message["content"], calls_of(reply.message)) == ("Now.", [("forecast", {"days": 1})])
-    reply = play(renderer, DESCRIBED, "<do>{</do>", TOOLS).reply
+    reply = make_turn(renderer, DESCRIBED, "<do>{</do>", TOOLS).reply
     assert reply.message == assistant("<do>{</do>") and len(reply.tool_errors) == 1
 
 
@@ -164,7 +168,8 @@ def through_openai(reply):
 @pytest.mark.parametrize("returned", [lambda reply: reply.message, lambda reply: assistant(reply.text), through_openai])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_tool_loop_keeps_the_sampled_ids(name, returned):
-    renderer, text = renderer_for(name), calling(name)
+    renderer = renderer_for(name)
+    text = call_text(name)
     # The same call, with a split and with spaces that are not the template's.
     respaced = text.replace('": ', '":  ').replace("days:", "days: ").replace(", days", ",  days")
     for tag in ("<parameter=days", "<arg_key>days", f'<{BAR}DSML{BAR} parameter name="days'):
@@ -172,18 +177,24 @@ def test_a_tool_loop_keeps_the_sampled_ids(name, returned):
     assert respaced != text
     for sampled in (text, respaced):
         before, _, after = sampled.partition("north")
-        ids = encode(renderer, before) + spelt(renderer, "north") + encode(renderer, after)
-        messages, turns, reference = ASK, [], ASK
+        ids = encode(renderer, before) + encode_by_letter(renderer, "north") + encode(renderer, after)
+        messages = ASK
+        reference = ASK
+        turns = []
         for _ in range(2):
-            turns.append(turn := play(renderer, messages, ids, TOOLS, turns))
+            turn = make_turn(renderer, messages, ids, TOOLS, turns)
+            turns.append(turn)
             messages = [*messages, returned(turn.reply), result_of(turn)]
             reference = [*reference, turn.reply.message, result_of(turn)]
-        last = play(renderer, messages, ids, TOOLS, turns)
-        prompt, expected = last.request.prompt_ids, renderer.decode(renderer.prompt_ids(reference, TOOLS, LIMIT))
-        assert all(prompt[: len(whole(turn))] == whole(turn) for turn in turns)
+        last = make_turn(renderer, messages, ids, TOOLS, turns)
+        prompt = last.request.prompt_ids
+        expected = renderer.decode(renderer.prompt_ids(reference, TOOLS, LIMIT))
+        assert all(prompt[: len(ids_of(turn))] == ids_of(turn) for turn in turns)
         assert renderer.decode(prompt) == expected.replace(text, sampled)
-        bodies = renderer.latest_content_positions(last, "tool")
-        assert renderer.decode([prompt[index] for index in bodies]) == "minus nine" and bodies[0] >= len(whole(turn))
+        positions = renderer.latest_content_positions(last, "tool")
+        assert renderer.decode([prompt[index] for index in positions]) == "minus nine" and positions[0] >= len(
+            ids_of(turn)
+        )
 
 
 @pytest.mark.parametrize(
@@ -205,16 +216,16 @@ def test_a_tool_loop_keeps_the_sampled_ids(name, returned):
 def test_a_turn_is_ended_once(name, sampled, stop, rest):
     renderer = renderer_for(name)
     before, _, after = sampled.partition("the")
-    ids = encode(renderer, before) + spelt(renderer, "the") + encode(renderer, after)
-    turn = play(renderer, ASK, ids, stop=stop)
+    ids = encode(renderer, before) + encode_by_letter(renderer, "the") + encode(renderer, after)
+    turn = make_turn(renderer, ASK, ids, stop=stop)
     prompt = renderer.prompt_ids([*ASK, turn.reply.message, user("More.")], None, LIMIT, [turn])
-    assert prompt == whole(turn) + encode(renderer, rest)
+    assert prompt == ids_of(turn) + encode(renderer, rest)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "nemotron_3_nano"])
 def test_stripped_reasoning_is_a_branch(name):
     renderer = renderer_for(name)
-    turn = play(renderer, ASK, written(renderer, assistant("Very cold.", "Below zero.")), TOOLS)
+    turn = make_turn(renderer, ASK, as_trained(renderer, assistant("Very cold.", "Below zero.")), TOOLS)
     expected = renderer.prompt_ids([*ASK, assistant("Very cold.", "Below zero."), user("More.")], TOOLS, LIMIT)
     assert "Below zero." not in renderer.decode(expected)
     for returned in (turn.reply.message, assistant(turn.reply.text)):
@@ -223,15 +234,15 @@ def test_stripped_reasoning_is_a_branch(name):
 
 def test_an_edit_keeps_the_longest_turn_that_is_still_a_prefix():
     renderer = renderer_for("qwen2_5")
-    ids = spelt(renderer, "the end") + encode(renderer, "<|im_end|>")
-    first = play(renderer, ASK, ids)
-    second = play(renderer, [*ASK, first.reply.message, user("More.")], ids, earlier=[first])
+    ids = encode_by_letter(renderer, "the end") + encode(renderer, "<|im_end|>")
+    first = make_turn(renderer, ASK, ids)
+    second = make_turn(renderer, [*ASK, first.reply.message, user("More.")], ids, earlier=[first])
     overflowed = Turn(ASK, [], Request([], 0), Completion(), Reply("", assistant(""), "context", [], [], []), False)
     earlier = [second, overflowed, first]
     for reply, kept in (("the end", second), ("the start", first)):
         messages = [*second.messages, assistant(reply), user("Again.")]
         prompt = renderer.prompt_ids(messages, None, LIMIT, earlier)
-        assert prompt[: len(whole(kept))] == whole(kept)
+        assert prompt[: len(ids_of(kept))] == ids_of(kept)
         assert renderer.decode(prompt) == renderer.decode(renderer.prompt_ids(messages, None, LIMIT))
     assert renderer.prompt_ids(messages, TOOLS, LIMIT, earlier) == renderer.prompt_ids(messages, TOOLS, LIMIT)
 
@@ -240,15 +251,14 @@ def test_a_huge_result_is_neither_rendered_nor_tokenised():
     renderer = Renderer(
         tokenizer_for("{{ raise_exception('Seen.') if messages[-1].content | length > 999 }}" + source("smollm2"))
     )
-    turn = play(renderer, ASK, "Yes.<|im_end|>")
+    turn = make_turn(renderer, ASK, "Yes.<|im_end|>")
     assert renderer.prompt_ids([*ASK, turn.reply.message, user("x" * 10**6)], None, 100, [turn]) is None
 
 
-def test_latest_bodies_are_those_of_one_role_since_the_last_reply():
+def test_the_latest_content_positions_are_those_of_one_role_since_the_last_reply():
     renderer = renderer_for("qwen2_5")
     results = [{"role": "tool", "content": content} for content in ("one", "", "two")]
-    turn = play(renderer, [*ASK, assistant("Wait."), *results, user("Well?")], "Yes.")
+    turn = make_turn(renderer, [*ASK, assistant("Wait."), *results, user("Well?")], "Yes.")
     for role, text in (("tool", "onetwo"), ("user", "Well?"), ("system", "")):
-        assert (
-            renderer.decode([turn.request.prompt_ids[i] for i in renderer.latest_content_positions(turn, role)]) == text
-        )
+        positions = renderer.latest_content_positions(turn, role)
+        assert renderer.decode([turn.request.prompt_ids[index] for index in positions]) == text

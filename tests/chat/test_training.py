@@ -1,9 +1,12 @@
+"""How the renderer turns conversations and plain text into training sequences, token by token."""
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ramet.chat.config import RendererConfig
 from ramet.chat.renderer import Renderer
+from ramet.chat.tokenization import Encoder
 from ramet.errors import UserError
 from tests.chat.templates import (
     AGENT,
@@ -29,7 +32,7 @@ def smollm2():
     return Renderer(AutoTokenizer.from_pretrained(REAL_MODEL), config=config)
 
 
-def test_smollm2_has_the_stock_ids_up_to_the_last_end_of_turn(smollm2):
+def test_smollm2_has_the_ids_of_transformers_up_to_the_last_end_of_turn(smollm2):
     messages = [user("2 + 2?"), assistant("It is 4: 四 🙂"), user("Sure?"), assistant("Say <|im_end|> twice.")]
     (sequence,) = smollm2.training_sequences(messages, None, ASSISTANT, {})
     assert sequence.token_ids == smollm2.tokenizer.apply_chat_template(messages)["input_ids"][:-1]
@@ -77,10 +80,11 @@ def test_a_template_that_demands_a_system_message():
     assert supervised(renderer, [SYSTEM, *PLAIN]) == [["Welcome.<|im_end|>", "Goodbye.<|im_end|>"]]
 
 
-def test_the_bodies_of_other_roles_are_each_trained_once():
-    renderer, messages = renderer_for("qwen3"), [*AGENT, user("user")]
-    bodies = supervised(renderer, messages, TOOLS, frozenset({"system", "user", "tool"}))
-    assert bodies == [["Speak plainly.", "Is it cold?", "minus nine", "Need a coat?", "user"]]
+def test_the_contents_of_other_roles_are_each_trained_once():
+    renderer = renderer_for("qwen3")
+    messages = [*AGENT, user("user")]
+    contents = supervised(renderer, messages, TOOLS, frozenset({"system", "user", "tool"}))
+    assert contents == [["Speak plainly.", "Is it cold?", "minus nine", "Need a coat?", "user"]]
     mixed = supervised(renderer, messages, TOOLS, frozenset({"user", "assistant"}))
     shown = [[text if "<|im_end|>" not in text else "reply" for text in sequence] for sequence in mixed]
     assert shown == [["Is it cold?", "reply", "reply"], ["Need a coat?", "reply"], ["user"]]
@@ -100,8 +104,8 @@ def test_a_greeting_is_context_where_the_template_has_no_prompt_for_it():
     messages = [SYSTEM, assistant("Ask me."), *PLAIN[:2]]
     assert supervised(renderer, messages) == [["Welcome.<|im_end|>"]]
     (sequence,) = renderer.training_sequences(messages, None, ASSISTANT, {})
-    hf_model = renderer.tokenizer.apply_chat_template(messages, tokenize=False)
-    assert renderer.decode(sequence.token_ids) + "\n" == hf_model
+    hf_text = renderer.tokenizer.apply_chat_template(messages, tokenize=False)
+    assert renderer.decode(sequence.token_ids) + "\n" == hf_text
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseekv3_v4", "gptoss"])
@@ -122,16 +126,18 @@ def test_equivalent_messages_give_the_same_ids(name):
 def test_a_history_that_is_rewritten_at_every_turn_is_tokenised_about_once(monkeypatch):
     renderer = renderer_for("qwen3")
     messages = [m for n in range(30) for m in (user(f"Ask {n}. " * 20), assistant(f"Say {n}. " * 20, f"Think {n}."))]
-    encoded, encode = [], type(renderer.tokenizer).__call__
+    encoded = []
+    encode = Encoder._encode_alone
 
-    def counting(self, text, **options):
+    def counting(self, text):
         encoded.append(text)
-        return encode(self, text, **options)
+        return encode(self, text)
 
-    monkeypatch.setattr(type(renderer.tokenizer), "__call__", counting)
+    monkeypatch.setattr(Encoder, "_encode_alone", counting)
     sequences = renderer.training_sequences(messages, None, ASSISTANT, {})
     assert len(sequences) == 30
-    assert sum(map(len, encoded)) < 3 * len(renderer.decode(sequences[-1].token_ids))
+    length = len(renderer.decode(sequences[-1].token_ids))
+    assert length < sum(map(len, encoded)) < 3 * length
     assert sequences[-1].token_ids == renderer.tokenizer.apply_chat_template(messages)["input_ids"][:-1]
 
 
