@@ -1,3 +1,5 @@
+"""docs/config-reference.md matches the schemas, and its links lead to its headings."""
+
 import re
 import runpy
 from pathlib import Path

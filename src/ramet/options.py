@@ -1,4 +1,8 @@
-"""What every package's `config.py` builds on."""
+"""The base class and the field annotations from which each package builds its `config.py`.
+
+They live below all the packages, so that a package can declare its options without importing the config loader
+(`ramet.config`), which reads these annotations.
+"""
 
 from enum import Enum, auto
 from typing import Annotated, Any
@@ -7,20 +11,20 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Options(BaseModel):
-    """A table of the config. Unknown keys are refused, and a field's docstring is its help text."""
+    """One table of the config. Unknown keys are refused, and the docstring below a field is its help text."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Marker(Enum):
-    """Put in a field's `Annotated` metadata, for the config loader to act on."""
+    """An instruction to the config loader, which goes in a field's `Annotated` metadata."""
 
     IMPORT_PATH = auto()
-    """`file.py:object` or `module:object`. A file is relative to the config file that names it."""
+    """The value is `file.py:object` or `module:object`. A file is relative to the config file that names it."""
     LOCATION = auto()
-    """A path or a hub id. It is a path if it exists beside the config file, or else in the working directory."""
+    """The value is a path if that exists beside the config file or in the working directory, and else a hub id."""
     FIXED = auto()
-    """The value, or anything below it, cannot change on `--resume`."""
+    """Neither the value nor anything inside it may change on `--resume`."""
 
 
 ImportPath = Annotated[str, Marker.IMPORT_PATH]
@@ -28,13 +32,17 @@ Location = Annotated[str, Marker.LOCATION]
 
 
 class ResolvedLocation(str):
-    """What the loader makes of a `Location`. A "before" validator can still see what the user typed."""
+    """A `Location` after the loader has made it absolute, if it is a path. Only "before" validators see this type."""
 
     typed: str
+    """The value as the user typed it."""
 
 
 def with_name_as_typed(table: Any) -> Any:
-    """Undo the loader's work on the `name` in a table, for a model that is known by its name and not by its path."""
+    """Return a model's table with its `name` as the user typed it.
+
+    A server knows its model by name, so that name must not turn into a path just because such a folder exists here.
+    """
     if isinstance(table, dict) and isinstance(table.get("name"), ResolvedLocation):
         return table | {"name": table["name"].typed}
     return table

@@ -1,3 +1,5 @@
+"""How files, flags and dicts become a config, and how their mistakes are reported, on a small schema."""
+
 import copy
 import json
 import shlex
@@ -137,7 +139,7 @@ def test_files_apply_in_order_and_flags_last():
         ("--models.my-judge.name org/x", {"models": {"my-judge": Model(name="org/x")}}),
     ],
 )
-def test_flags(command, expected):
+def test_a_flag_is_read_by_the_type_of_its_option(command, expected):
     assert load(command).model_dump() == Config(**expected).model_dump()
 
 
@@ -253,9 +255,9 @@ def test_a_mistake_in_a_file_is_reported_once_where_it_was_written(text, message
     ],
 )
 def test_a_mistake_on_the_command_line(command, message):
-    said = refusal(command, a=SOURCES)
-    assert said.startswith(message)
-    assert "\n" not in said
+    reported = refusal(command, a=SOURCES)
+    assert reported.startswith(message)
+    assert "\n" not in reported
 
 
 @pytest.mark.parametrize(
@@ -268,7 +270,7 @@ def test_a_mistake_on_the_command_line(command, message):
     ],
     ids=["syntax", "duplicate", "list", "deep"],
 )
-def test_bad_json(text, message):
+def test_a_bad_json_file_is_refused(text, message):
     Path("a.json").write_text(text)
     assert message in refusal("@ a.json")
 
@@ -277,7 +279,7 @@ def test_an_invisible_syntax_error_is_named():
     assert "no-break space" in refusal(a="seed =\N{NO-BREAK SPACE}3")
 
 
-def test_describe_covers_union_members_and_list_items():
+def test_help_covers_union_members_and_list_items():
     lines = [line.strip() for line in format_help(Config).splitlines()]
     assert lines[lines.index("--optim.lr = 1e-06  [type adamw]") + 1] == "The learning rate."
     assert {
@@ -300,7 +302,7 @@ def test_describe_covers_union_members_and_list_items():
         ("--train.source.v1.5.args.n 1", ["train.source.v1.5.args.n: added"]),
     ],
 )
-def test_fixed_changes(command, changes):
+def test_only_changes_to_fixed_options_are_reported(command, changes):
     stored = json.loads(load(a=SOURCES).model_dump_json())
     stored["train"]["source"].reverse()
     assert changes_to_fixed_options(stored, load(command, a=SOURCES)) == changes
@@ -326,7 +328,8 @@ def test_a_built_ins_args_have_types_and_paths_beside_their_file(builtin_env, tm
     written = 'args = { name = "rows.csv", subset = "main", reward = [{ function = "mine.py:brief" }] }'
     flags = "--env.args.split 2024 --env.args.subset None --env.args.system-prompt true --env.args.reward.0.weight .5"
     config = builtin_env(written, *flags.split())
-    args, reward = config.env.args, config.env.args["reward"][0]
+    args = config.env.args
+    reward = args["reward"][0]
     assert (args["name"], reward["function"]) == (str(tmp_path / "rows.csv"), f"{tmp_path}/mine.py:brief")
     assert (args["split"], args["subset"], args["system_prompt"], reward["weight"]) == ("2024", None, "true", 0.5)
     assert load_dict(OneEnv, config.model_dump(mode="json")) == config

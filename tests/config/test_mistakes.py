@@ -21,6 +21,8 @@ def config_file(model_folder, tmp_path):
 
 @pytest.fixture
 def refusal(config_file, monkeypatch, capsys):
+    """Return a function that runs `ramet rl` with some flags, checks that it refuses, and returns the message."""
+
     def refusal(*flags):
         monkeypatch.setattr(sys, "argv", ["ramet", "rl", "@", str(config_file), *map(str, flags)])
         with pytest.raises(SystemExit) as exit_:
@@ -114,7 +116,8 @@ def test_clean_deletes_only_a_run_directory(refusal, tmp_path):
 
 
 def test_a_resume_refuses_what_it_cannot_honour(model_folder, tmp_path):
-    (tasks := tmp_path / "tasks.txt").write_text("a b c d e f")
+    tasks = tmp_path / "tasks.txt"
+    tasks.write_text("a b c d e f")
     config = rl_config(model_folder, tmp_path, [source("from_file", path=str(tasks))], max_steps=1)
     run = ramet.run("rl", config)
     with pytest.raises(ramet.UserError, match="seed: 0 -> 1"):

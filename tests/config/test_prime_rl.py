@@ -1,3 +1,5 @@
+"""Each key that only prime-rl takes is refused with advice, and the advice names keys that ramet has."""
+
 import json
 import re
 
@@ -5,14 +7,14 @@ import pytest
 
 from ramet.cli.serve import ServeConfig
 from ramet.config.loader import load_arguments, load_dict
-from ramet.config.option_types import TYPE_KEY, shape_of
+from ramet.config.option_types import TYPE_KEY, OptionType
 from ramet.config.prime_rl import advice_for
 from ramet.config.schemas import EvalConfig, RLConfig, SFTConfig
 from ramet.errors import UserError
 
 each_command = pytest.mark.parametrize("schema", [RLConfig, SFTConfig, EvalConfig, ServeConfig])
 
-PORTED = """\
+PRIME_RL_FILE = """\
 model.name = "some/model"
 [wandb]
 project = "p"
@@ -28,23 +30,26 @@ serve.address = "y"
 """
 
 
-def accepts(shape, parts, value=None):
-    """Whether the schema has that key, and takes that value there."""
+def accepts(option, parts, value=None):
+    """Return whether the schema has that key, and takes that value there."""
     for part in parts:
-        table = shape.item or shape
-        if not (table.free or table.entry or table.canonical(part)):
+        table = option.item or option
+        if not (table.accepts_anything or table.entry or table.canonical_name(part)):
             return False
-        shape = table.child(part)
-        if part == TYPE_KEY and table.discriminated:
-            shape.choices = list(table.members)
-    if value is None or shape.free:
+        option = table.child(part)
+        if part == TYPE_KEY and table.is_discriminated:
+            option.choices = list(table.members)
+    if value is None or option.accepts_anything:
         return True
     if isinstance(value, dict | list):
-        return bool(shape.item if isinstance(value, list) else shape.models or shape.entry)
-    return shape.boolean if isinstance(value, bool) else value in shape.choices or str in shape.scalars
+        return bool(option.item if isinstance(value, list) else option.models or option.entry)
+    if isinstance(value, bool):
+        return option.accepts_bool
+    return value in option.choices or str in option.scalars
 
 
-def read(pattern):
+def parse_pattern(pattern):
+    """Return the parts of a pattern's key, and its value if it has one."""
     key, _, value = pattern.partition("=")
     return key.split("."), {"": None, "{}": {}, "[]": []}.get(value, value)
 
@@ -53,8 +58,8 @@ def read(pattern):
 def test_every_entry_is_refused_with_its_advice(schema):
     assert advice_for(schema.__name__)
     for pattern, advice in advice_for(schema.__name__).items():
-        parts, value = read(pattern)
-        assert not accepts(shape_of(schema), parts, value), f"{pattern} is ramet's own"
+        parts, value = parse_pattern(pattern)
+        assert not accepts(OptionType.from_annotation(schema), parts, value), f"{pattern} is ramet's own"
         config = 1 if value is None else value
         for part in reversed(parts):
             config = {part: [config] if part == "source" else config}
@@ -67,14 +72,16 @@ def test_every_entry_is_refused_with_its_advice(schema):
 @each_command
 def test_advice_names_only_keys_that_exist(schema):
     for pattern, advice in advice_for(schema.__name__).items():
-        refused, _ = read(pattern)
+        refused, _ = parse_pattern(pattern)
         assert "{" not in advice
         for named in re.findall(r"`(.*?)`", advice):
             key, _, value = named.partition(" = ")
-            # From the top, or from a table that holds the refused key.
+            # The advice may name a key from the top, or from a table that holds the refused key.
             places = [refused[:depth] + key.split(".") for depth in range(len(refused))]
             given = json.loads(value) if value else None
-            assert any(accepts(shape_of(schema), parts, given) for parts in places), f"{pattern}: {named}"
+            assert any(accepts(OptionType.from_annotation(schema), parts, given) for parts in places), (
+                f"{pattern}: {named}"
+            )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +102,8 @@ def test_what_is_not_there_yet_is_refused_by_name(flag, feature):
 
 
 def test_a_file_gets_all_its_advice_at_once_and_each_piece_once(tmp_path):
-    (file := tmp_path / "rl.toml").write_text(PORTED)
+    file = tmp_path / "rl.toml"
+    file.write_text(PRIME_RL_FILE)
     with pytest.raises(UserError) as refusal:
         load_arguments(RLConfig, ["@", str(file)])
     assert [line.partition(" (from prime-rl)")[0] for line in str(refusal.value).split("\n")] == [

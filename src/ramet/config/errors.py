@@ -1,4 +1,11 @@
-"""Words pydantic's errors for the user: where the key was written, what is wrong, and what was probably meant."""
+"""Words the mistakes in a config for the user.
+
+Each message is one line that says where the key was written, what is wrong with it, and what was probably meant:
+
+    rl.toml, line 2: optm.lr: unknown option. Did you mean optim.lr?
+
+`validation` calls these functions, mostly with the errors that pydantic has raised.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,106 +15,121 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ramet.config.option_types import TYPE_KEY, Shape
-from ramet.config.prime_rl import advice_for
-from ramet.config.tree import Key, Node, Origin, show
+from ramet.config.option_types import TYPE_KEY, OptionType
+from ramet.config.tree import Key, Node, Origin, format_value
 from ramet.errors import did_you_mean
 
 _MAX_MISTAKES = 6
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
-_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+_MAX_VALUE_LENGTH = 60
+_SCALAR_WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
+_BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+_ANY_ITEM = "<name>"
+"""In a suggested key, this stands for any item of a list or any entry of a table."""
 
 
 @dataclass
-class _Place:
-    """Where in the config an error is."""
+class _Mistake:
+    """One of pydantic's errors, and the place in the schema at which it arose."""
 
+    details: ErrorDetails
     key: Key
-    shape: Shape
-    table: Shape
-    """The shape that holds the key."""
+    option: OptionType
+    table: OptionType
+    """The type of the table that holds the key."""
     tag: Any
-    """That table's `type`."""
+    """The `type` of that table, if it is a member of a union."""
+
+    @property
+    def kind(self) -> str:
+        """pydantic's name for the error, such as "missing" or "extra_forbidden"."""
+        return self.details["type"]
+
+    @property
+    def is_wrong_type(self) -> bool:
+        """Whether the value is of the wrong type altogether, as opposed to breaking a rule such as a bound."""
+        return self.kind.endswith(("_type", "_parsing", "_from_float", "literal_error", "enum"))
 
 
-def explain(error: ValidationError, tree: Node, root: Shape) -> str:
-    """`tree` is the whole config, or a table of it that has a schema of its own."""
-    located = [(_locate(details["loc"], root), details) for details in error.errors()]
-    # A misspelt key is also a missing one.
-    if any(details["type"] == "extra_forbidden" for _, details in located):
-        located = [(place, details) for place, details in located if details["type"] != "missing"]
-    # Each branch of a union has an error of its own. Keep the one that got furthest: inside a table, or to a bound.
-    enclosing = {place.key[:depth] for place, _ in located for depth in range(len(place.key))}
-    located.sort(key=lambda pair: (len(pair[0].key), not _says_more_than_kind(pair[1])))
-    mistakes: dict[object, str] = {}
-    for place, details in located:
-        if details["type"] in ("value_error", "assertion_error"):
-            sentence = str(details["ctx"]["error"])
-            origin = _find_origin(place.key, tree)
-            mistakes.setdefault(sentence, f"{origin}: {sentence}" if origin.key else sentence)
-            mistakes.setdefault(origin, "")
-        elif details["type"] == "missing":
-            message = _missing(place, tree)
-            mistakes[message] = message
-        elif details["type"] == "extra_forbidden":
-            message = _unknown_key(place, tree, root)
-            mistakes.setdefault(_find_origin(place.key, tree), message)
-        elif place.key not in enclosing:
-            origin = _find_origin(place.key, tree)
-            mistakes.setdefault(origin, _bad_value(origin, place.shape, details))
-    lines = [line for line in mistakes.values() if line]
+def explain_validation_error(error: ValidationError, tree: Node, root: OptionType) -> str:
+    """Return a line for each mistake. `tree` is the whole config, or a table of it that has a schema of its own."""
+    mistakes = [_locate(details, root) for details in error.errors()]
+    # A misspelt key also counts as a missing one, which need not be said.
+    if any(mistake.kind == "extra_forbidden" for mistake in mistakes):
+        mistakes = [mistake for mistake in mistakes if mistake.kind != "missing"]
+
+    # pydantic reports an error for each alternative of a union. The useful one is the one that got furthest, into a
+    # table or as far as a bound. So errors that enclose another are skipped, and those of a wrong type come last.
+    enclosing_keys = {mistake.key[:depth] for mistake in mistakes for depth in range(len(mistake.key))}
+    mistakes.sort(key=lambda mistake: (len(mistake.key), mistake.is_wrong_type))
+
+    # A value that a validator has copied, as from a group to its sources, fails once for each copy. So the lines are
+    # kept by origin or by text, and only the first of each is shown.
+    unique_lines: dict[Origin | str, str] = {}
+    for mistake in mistakes:
+        origin = _find_origin(mistake.key, tree)
+        if mistake.kind in ("value_error", "assertion_error"):
+            sentence = str(mistake.details["ctx"]["error"])
+            unique_lines.setdefault(sentence, f"{origin}: {sentence}" if origin.key else sentence)
+            unique_lines.setdefault(origin, "")  # Nothing more is said about this value.
+        elif mistake.kind == "missing":
+            line = _explain_missing_key(mistake, tree)
+            unique_lines[line] = line
+        elif mistake.kind == "extra_forbidden":
+            unique_lines.setdefault(origin, _explain_unknown_key(mistake, tree, root))
+        elif mistake.key not in enclosing_keys:
+            unique_lines.setdefault(origin, _explain_bad_value(mistake, origin))
+
+    lines = [line for line in unique_lines.values() if line]
     if len(lines) > _MAX_MISTAKES:
         lines[_MAX_MISTAKES:] = [f"... and {len(lines) - _MAX_MISTAKES} more."]
     return "\n".join(lines)
 
 
-def explain_prime_rl_keys(tree: Node, schema_name: str) -> str:
-    """A line for each key or value that only prime-rl takes. None is left off, so one edit can port a file."""
-    table = advice_for(schema_name)
-    found: dict[tuple[str, str], str] = {}  # by pattern, since a mistake in one source is often in all of them
-    for key, node in tree.walk():
-        if key and isinstance(key[-1], int):
-            continue
-        name = ".".join(part for part in key if isinstance(part, str)).replace("-", "_")
-        value = "{}" if isinstance(node.value, dict) else "[]" if isinstance(node.value, list) else node.value
-        if advice := table.get(f"{name}={value}") or table.get(name):
-            found.setdefault((name, advice), f"{node.origin} (from prime-rl): {advice}")
-    return "\n".join(found.values())
-
-
-def wrong_value(origin: Origin, shape: Shape, value: Any) -> str:
-    message = f"{origin}: must be {_expected(shape)}{_instead(value, shape)}."
+def explain_wrong_value(origin: Origin, option: OptionType, value: Any) -> str:
+    """Say what an option takes in place of this value, with a hint for the common slips."""
+    message = f"{origin}: must be {_describe_accepted(option)}{_describe_given(value, option)}."
     if isinstance(value, str):
-        return message + did_you_mean(value.lower(), [choice for choice in shape.choices if isinstance(choice, str)])
-    if isinstance(value, int | float) and str in shape.scalars:
+        text_choices = [choice for choice in option.choices if isinstance(choice, str)]
+        return message + did_you_mean(value.lower(), text_choices)
+    if isinstance(value, int | float) and str in option.scalars:
         return f"{message} Put it in quotes."
-    if isinstance(value, dict) and shape.item and shape.item.models and origin.file:
-        return f"{message} In TOML, start each item with [[{origin.spell(origin.key)}]]."
+    if isinstance(value, dict) and option.item and option.item.models and origin.file:
+        return f"{message} In TOML, start each item with [[{origin.format_key(origin.key)}]]."
     return message
 
 
-def wrong_type_name(given: Node, union: Shape) -> str:
-    return wrong_value(given.origin, Shape(choices=list(union.members)), given.value)
+def explain_unknown_tag(given: Node, union: OptionType) -> str:
+    """Say which values the `type` key of a discriminated union takes."""
+    return explain_wrong_value(given.origin, OptionType(choices=list(union.members)), given.value)
 
 
-def _locate(loc: Key, root: Shape) -> _Place:
-    """Pydantic's location also names the branch taken at each union."""
-    place, parts = _Place((), root, root, None), list(loc)
+def _locate(details: ErrorDetails, root: OptionType) -> _Mistake:
+    """Follow an error's location through the schema."""
+    mistake = _Mistake(details, key=(), option=root, table=root, tag=None)
+    parts = list(details["loc"])
     while parts:
-        tag = parts.pop(0) if place.shape.discriminated or place.shape.alternatives > 1 else None
+        table = mistake.option
+        # At a union, the location has an extra part that names the alternative. It is not a key of the config.
+        is_union = table.is_discriminated or table.alternative_count > 1
+        tag = parts.pop(0) if is_union else None
         if parts:
             part = parts.pop(0)
-            place = _Place((*place.key, part), place.shape.child(part, tag), place.shape, tag)
-    return place
+            mistake = _Mistake(details, (*mistake.key, part), table.child(part, tag), table, tag)
+    return mistake
 
 
 def _find_node(key: Key, tree: Node) -> Node | None:
-    """The node at `key`, or else the one that a validator copied there from an enclosing table."""
+    """Return the node at a key, or else the node that a validator has copied there from an enclosing table.
+
+    For `train.source[0].sampling.top_k`, that may be `train.sampling.top_k`. So this leaves out parts from the middle
+    of the key, keeping as much of its end as it can.
+    """
     nodes = dict(tree.walk())
-    for kept in range(len(key), 0, -1):
-        for start in range(len(key) - kept, -1, -1):
-            if node := nodes.get(key[:start] + key[-kept:]):
-                return node
+    for suffix_length in range(len(key), 0, -1):
+        for prefix_length in range(len(key) - suffix_length, -1, -1):
+            candidate = key[:prefix_length] + key[-suffix_length:]
+            if candidate in nodes:
+                return nodes[candidate]
     return None
 
 
@@ -118,96 +140,130 @@ def _find_origin(key: Key, tree: Node) -> Origin:
     return tree.origin if tree.origin.key else Origin(key)
 
 
-def _missing(place: _Place, tree: Node) -> str:
-    table = dict(tree.walk()).get(place.key[:-1])
-    key, shape = place.key, place.shape
-    while name := next((name for name, info in shape.fields().items() if info.is_required()), None):
-        key, shape = (*key, name), shape.child(name)
-    if table is None or table.origin.file is None or not table.origin.key:
-        return f"{Origin((*tree.origin.key, *key))} is required."
-    return f"{table.origin}: {Origin(key[len(place.key) - 1 :])} is required."
+def _explain_missing_key(mistake: _Mistake, tree: Node) -> str:
+    """Say that a key is required. For a missing table, name the first key that it needs, such as `model.name`."""
+    table_key = mistake.key[:-1]
+    missing_key = (mistake.key[-1], *_first_required_key(mistake.option))
+    table = dict(tree.walk()).get(table_key)
+    if table and table.origin.file and table.origin.key:
+        return f"{table.origin}: {Origin(missing_key)} is required."
+    return f"{Origin((*tree.origin.key, *table_key, *missing_key))} is required."
 
 
-def _says_more_than_kind(details: ErrorDetails) -> bool:
-    return not details["type"].endswith(("_type", "_parsing", "_from_float", "literal_error", "enum"))
+def _first_required_key(option: OptionType) -> Key:
+    for name, field_info in option.fields().items():
+        if field_info.is_required():
+            return (name, *_first_required_key(option.child(name)))
+    return ()
 
 
-def _bad_value(origin: Origin, shape: Shape, details: ErrorDetails) -> str:
-    if not _says_more_than_kind(details):
-        return wrong_value(origin, shape, details["input"])
-    limits = details.get("ctx", {})
-    bounds = [f"{words} {limits[name]:g}" for name, words in _BOUNDS.items() if name in limits]
-    if bounds:
-        return f"{origin}: must be {bounds[0]}{_instead(details['input'], shape)}."
-    if limits.get("min_length") == 1:
+def _explain_bad_value(mistake: _Mistake, origin: Origin) -> str:
+    details = mistake.details
+    if mistake.is_wrong_type:
+        return explain_wrong_value(origin, mistake.option, details["input"])
+    given = _describe_given(details["input"], mistake.option)
+    constraints = details.get("ctx", {})
+    for name, words in _BOUND_WORDS.items():
+        if name in constraints:
+            return f"{origin}: must be {words} {constraints[name]:g}{given}."
+    if constraints.get("min_length") == 1:
         return f"{origin}: must not be empty."
-    _, should, rule = details["msg"].partition(" should ")
-    rule = f"must {rule.split(' after validation')[0]}" if should else details["msg"]
-    return f"{origin}: {rule}{_instead(details['input'], shape)}."
+    # pydantic's other messages mostly read "Input should be a finite number".
+    _, has_should, requirement = details["msg"].partition(" should ")
+    rule = f"must {requirement.split(' after validation')[0]}" if has_should else details["msg"]
+    return f"{origin}: {rule}{given}."
 
 
-def _expected(shape: Shape) -> str:
-    kinds = [show(choice) for choice in shape.choices] + [_KINDS.get(scalar, "text") for scalar in shape.scalars]
-    if shape.item:
-        kinds.append("a list")
-    if shape.models or shape.entry:
-        kinds.append(f"a table (with keys such as {next(iter(shape.fields()))})" if shape.fields() else "a table")
-    *others, last = kinds or ["something else"]
+def _describe_accepted(option: OptionType) -> str:
+    """Return a phrase such as `"auto", a number or a list`."""
+    phrases = [format_value(choice) for choice in option.choices]
+    phrases += [_SCALAR_WORDS.get(scalar, "text") for scalar in option.scalars]
+    if option.item:
+        phrases.append("a list")
+    if option.fields():
+        phrases.append(f"a table (with keys such as {next(iter(option.fields()))})")
+    elif option.models or option.entry:
+        phrases.append("a table")
+    *others, last = phrases or ["something else"]
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _instead(value: Any, shape: Shape) -> str:
-    if shape.secret:
+def _describe_given(value: Any, option: OptionType) -> str:
+    """Return the end of a sentence, such as `, not 7`. A secret is never quoted."""
+    if option.is_secret:
         return ""
-    if isinstance(value, dict | list):
-        return ", not a table" if isinstance(value, dict) else ", not a list"
-    text = show(value)
-    return f", not {text if len(text) <= 60 else text[:57] + '...'}"
+    if isinstance(value, dict):
+        return ", not a table"
+    if isinstance(value, list):
+        return ", not a list"
+    text = format_value(value)
+    if len(text) > _MAX_VALUE_LENGTH:
+        text = text[: _MAX_VALUE_LENGTH - 3] + "..."
+    return f", not {text}"
 
 
-def _unknown_key(place: _Place, tree: Node, root: Shape) -> str:
-    node = _find_node(place.key, tree) or Node(None, Origin(place.key))
-    name, table_key = str(place.key[-1]), node.origin.key[:-1]
-    # A misspelt table is shown with its first key, as in a dotted key or a flag.
-    below: Key = ()
+def _explain_unknown_key(mistake: _Mistake, tree: Node, root: OptionType) -> str:
+    node = _find_node(mistake.key, tree) or Node(None, Origin(mistake.key))
+    name = str(mistake.key[-1])
+    table_key = node.origin.key[:-1]
+    # A misspelt table is shown with its first key, as the user may have written it in a dotted key or a flag.
+    inner_key: Key = ()
     while isinstance(node.value, dict) and node.value:
         part, node = next(iter(node.value.items()))
-        below += (part,)
+        inner_key += (part,)
     origin = node.origin
 
-    others = [show(tag) for tag in place.table.members if name in place.table.fields(tag)]
-    if others:
-        return f"{origin}: not an option of {TYPE_KEY} {show(place.tag)}, only of {' and '.join(others)}."
+    table = mistake.table
+    tags_with_key = [format_value(tag) for tag in table.members if name in table.fields(tag)]
+    if tags_with_key:
+        chosen = f"{TYPE_KEY} {format_value(mistake.tag)}"
+        return f"{origin}: not an option of {chosen}, only of {' and '.join(tags_with_key)}."
     if "." in name:
         return f'{origin}: "{name}" is one key with a dot in it. Write it as nested tables.'
-    siblings = list(place.table.fields(place.tag))
-    meant = _nearest_key(table_key, name, below, siblings, list(_all_keys(root, tree.origin.key)))
-    if meant:
-        return f"{origin}: unknown option. Did you mean {origin.spell(meant)}?"
+    siblings = list(table.fields(mistake.tag))
+    suggestion = _nearest_key(table_key, name, inner_key, siblings, list(_all_keys(root, tree.origin.key)))
+    if suggestion:
+        return f"{origin}: unknown option. Did you mean {origin.format_key(suggestion)}?"
     return f"{origin}: unknown option. Valid here: {', '.join(siblings)}."
 
 
-def _nearest_key(table: Key, name: str, below: Key, siblings: list[str], keys: list[Key]) -> Key | None:
-    """A slip of the pen in this table, else the same key in another table, else a looser likeness of either."""
+def _nearest_key(table_key: Key, name: str, inner_key: Key, siblings: list[str], all_keys: list[Key]) -> Key | None:
+    """Guess which key the user meant by `(*table_key, name, *inner_key)`, in which `name` is the unknown part.
+
+    `siblings` are the valid names in that table, and `all_keys` are the keys of the whole schema.
+    """
     name = name.lower().replace("-", "_")
-    if close := get_close_matches(name, siblings, n=1, cutoff=0.8):
-        return (*table, close[0], *below)
-    written = Origin().spell((*table, name, *below))
-    keys = sorted(keys, key=lambda key: -SequenceMatcher(None, written, Origin().spell(key)).ratio())
-    # A key of every list item is a worse guess than the default that they share.
-    keys.sort(key=lambda key: "<name>" in key)
-    if moved := [key for key in keys if key[-1 - len(below) :] == (name, *below)]:
-        return moved[0]
-    if close := get_close_matches(name, siblings, n=1):
-        return (*table, close[0], *below)
-    last = str(below[-1]) if below else name
-    close = get_close_matches(last, [str(key[-1]) for key in keys], n=1, cutoff=0.8)
-    return next((key for key in keys if key[-1] in close), None)
+    # The likeliest mistake is a typo in the right table.
+    matches = get_close_matches(name, siblings, n=1, cutoff=0.8)
+    if matches:
+        return (*table_key, matches[0], *inner_key)
+
+    written = Origin().format_key((*table_key, name, *inner_key))
+
+    def rank(key: Key) -> tuple[bool, float]:
+        # A key of every list item is a worse guess than the default that the items share.
+        return _ANY_ITEM in key, -SequenceMatcher(None, written, Origin().format_key(key)).ratio()
+
+    # Next comes the right name in the wrong table.
+    candidates = sorted(all_keys, key=rank)
+    suffix = (name, *inner_key)
+    for key in candidates:
+        if key[-len(suffix) :] == suffix:
+            return key
+
+    # Failing that, take a looser match in this table, and then a typo of a key in any table.
+    matches = get_close_matches(name, siblings, n=1)
+    if matches:
+        return (*table_key, matches[0], *inner_key)
+    matches = get_close_matches(str(suffix[-1]), [str(key[-1]) for key in candidates], n=1, cutoff=0.8)
+    return next((key for key in candidates if key[-1] in matches), None)
 
 
-def _all_keys(shape: Shape, key: Key) -> Iterator[Key]:
-    if inner := shape.item or shape.entry:
-        yield from _all_keys(inner, (*key, "<name>"))
-    for name in shape.fields():
+def _all_keys(option: OptionType, key: Key) -> Iterator[Key]:
+    """Yield every key that the schema has below `key`."""
+    element = option.item or option.entry
+    if element:
+        yield from _all_keys(element, (*key, _ANY_ITEM))
+    for name in option.fields():
         yield (*key, name)
-        yield from _all_keys(shape.child(name), (*key, name))
+        yield from _all_keys(option.child(name), (*key, name))

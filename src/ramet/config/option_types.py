@@ -1,4 +1,11 @@
-"""What a schema accepts at each key, with unions and `Annotated` flattened away."""
+"""Reads from a pydantic schema what each option accepts.
+
+The loader must know an option's type before pydantic sees the value: to tell whether the flag text `007` is a name or a
+number, to resolve paths, and to word its errors. `OptionType` gives it that, with unions and `Annotated` flattened.
+
+A *discriminated union* is a choice between tables, such as the optimizers. Each table is a *member*, and the value of
+the `type` key that selects it is its *tag*.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,143 +19,158 @@ from pydantic.fields import FieldInfo
 from ramet.options import Marker
 
 TYPE_KEY = "type"
-"""The key that picks a member of a union of tables."""
+"""The key that selects a member of a discriminated union."""
 
 
 @dataclass
-class Shape:
-    """The alternatives of one annotation. An empty shape is that of an unknown key."""
+class OptionType:
+    """Everything that one annotation accepts, sorted by kind. An unknown key has an empty `OptionType`."""
 
     models: list[type[BaseModel]] = field(default_factory=list)
-    item: "Shape | None" = None
-    """Of a list's items."""
-    entry: "Shape | None" = None
-    """Of the values of a table whose keys the user chooses."""
+    """The schemas of the tables that are accepted."""
+    item: "OptionType | None" = None
+    """The type of the items, if a list is accepted."""
+    entry: "OptionType | None" = None
+    """The type of the values, if a table whose keys the user chooses is accepted."""
     scalars: list[type] = field(default_factory=list)
+    """The plain types that are accepted, such as `int` and `str`."""
     choices: list[Any] = field(default_factory=list)
-    free: bool = False
-    nullable: bool = False
-    discriminated: bool = False
-    alternatives: int = 0
-    """How many members the union has, besides None."""
+    """The values of the annotation's literals and enums."""
+    accepts_anything: bool = False
+    accepts_none: bool = False
+    is_discriminated: bool = False
+    alternative_count: int = 0
+    """How many alternatives the annotation has, besides None."""
     markers: set[Marker] = field(default_factory=set)
-    info: FieldInfo | None = None
+    field_info: FieldInfo | None = None
+    """The field that has this annotation. A root schema, a list's item and a table's entry have none."""
+
+    @classmethod
+    def from_annotation(cls, annotation: Any) -> "OptionType":
+        """Return the type that an annotation, or a whole schema, describes."""
+        option = cls()
+        option._add_annotation(annotation)
+        return option
+
+    @classmethod
+    def from_field(cls, field_info: FieldInfo) -> "OptionType":
+        """Return the type of a schema's field, which also knows the field's default."""
+        option = cls.from_annotation(field_info.annotation)
+        option.field_info = field_info
+        option._add_metadata([field_info, *field_info.metadata])
+        return option
 
     @property
-    def required(self) -> bool:
-        return self.info is not None and self.info.is_required()
+    def is_required(self) -> bool:
+        return self.field_info is not None and self.field_info.is_required()
 
     @property
     def default(self) -> Any:
-        """None also where there is no default, or where it is computed from other fields."""
-        if self.info is None or self.required or self.info.default_factory_takes_validated_data:
+        """The field's default. It is None if there is no default, or if it is computed from other fields."""
+        if self.field_info is None or self.is_required or self.field_info.default_factory_takes_validated_data:
             return None
-        return self.info.get_default(call_default_factory=True)
+        return self.field_info.get_default(call_default_factory=True)
 
     @property
-    def secret(self) -> bool:
+    def is_secret(self) -> bool:
         return SecretStr in self.scalars
 
     @property
-    def numeric(self) -> bool:
-        return int in self.scalars or float in self.scalars or any(type(c) in (int, float) for c in self.choices)
+    def accepts_number(self) -> bool:
+        has_numeric_choice = any(type(choice) in (int, float) for choice in self.choices)
+        return int in self.scalars or float in self.scalars or has_numeric_choice
 
     @property
-    def boolean(self) -> bool:
+    def accepts_bool(self) -> bool:
         return bool in self.scalars or any(isinstance(choice, bool) for choice in self.choices)
 
     @property
     def members(self) -> dict[str, type[BaseModel]]:
-        """A discriminated union's tables, by their `type`."""
-        if not self.discriminated:
+        """The members of a discriminated union, by their tags. Any other type has none."""
+        if not self.is_discriminated:
             return {}
-        return {tag: model for model in self.models for tag in field_shape(model.model_fields[TYPE_KEY]).choices}
+        members = {}
+        for model in self.models:
+            for tag in OptionType.from_field(model.model_fields[TYPE_KEY]).choices:
+                members[tag] = model
+        return members
 
     @property
-    def default_type(self) -> str | None:
-        return getattr(self.default, TYPE_KEY, next(iter(self.members))) if self.discriminated else None
+    def default_tag(self) -> str | None:
+        """The tag that a discriminated union has if the user names none: the default's, or else the first member's."""
+        if not self.is_discriminated:
+            return None
+        first_tag = next(iter(self.members))
+        return getattr(self.default, TYPE_KEY, first_tag)
 
     def fields(self, tag: Any = None) -> dict[str, FieldInfo]:
-        """The fields of the member with that `type`, or of all members where it names none."""
-        chosen = [model for name, model in self.members.items() if name == tag] or self.models
-        found: dict[str, FieldInfo] = {}
-        for model in chosen:
-            for name, info in model.model_fields.items():
-                found.setdefault(name, info)
-        return found
+        """Return the fields of the member with this tag. If no member has it, return the fields of all the tables."""
+        tagged = [model for member_tag, model in self.members.items() if member_tag == tag]
+        fields: dict[str, FieldInfo] = {}
+        for model in tagged or self.models:
+            for name, field_info in model.model_fields.items():
+                fields.setdefault(name, field_info)
+        return fields
 
-    def canonical(self, key: str) -> str | None:
-        """The one spelling under which a field and its aliases are merged; None if `key` is no field."""
-        for name, info in self.fields().items():
-            accepted = _spellings(name, info)
+    def canonical_name(self, key: str) -> str | None:
+        """Return the one name under which a field and its aliases are merged, or None if `key` names no field."""
+        for name, field_info in self.fields().items():
+            accepted = _accepted_names(name, field_info)
             if key in accepted:
                 return name if name in accepted else accepted[0]
         return None
 
-    def child(self, key: str | int, tag: Any = None) -> "Shape":
-        if self.free:
-            return Shape(free=True)
+    def child(self, key: str | int, tag: Any = None) -> "OptionType":
+        """Return the type at a key or a list index. In a discriminated union, the member with `tag` comes first."""
+        if self.accepts_anything:
+            return OptionType(accepts_anything=True)
         if isinstance(key, int) and self.item:
             return self.item
-        for name, info in (self.fields() | self.fields(tag)).items():
-            if key == name or key in _spellings(name, info):
-                return field_shape(info)
-        return self.entry or Shape()
+        for name, field_info in (self.fields() | self.fields(tag)).items():
+            if key == name or key in _accepted_names(name, field_info):
+                return OptionType.from_field(field_info)
+        return self.entry or OptionType()
+
+    def _add_annotation(self, annotation: Any) -> None:
+        origin = get_origin(annotation) or annotation
+        arguments = get_args(annotation)
+        if origin is Annotated:
+            self._add_annotation(arguments[0])
+            self._add_metadata(arguments[1:])
+        elif origin in (Union, UnionType):
+            for alternative in arguments:
+                self._add_annotation(alternative)
+        elif origin is NoneType:
+            self.accepts_none = True
+        else:
+            self._add_alternative(origin, arguments)
+
+    def _add_alternative(self, origin: Any, arguments: tuple[Any, ...]) -> None:
+        self.alternative_count += 1
+        if origin is Literal:
+            self.choices += arguments
+        elif origin in (list, tuple, set, frozenset, Sequence):
+            self.item = OptionType.from_annotation(arguments[0] if arguments else Any)
+        elif origin in (dict, Mapping):
+            self.entry = OptionType.from_annotation(arguments[1] if arguments else Any)
+        elif origin is Any or not isinstance(origin, type):
+            self.accepts_anything = True
+        elif issubclass(origin, BaseModel):
+            self.models.append(origin)
+        elif issubclass(origin, Enum):
+            self.choices += [member.value for member in origin]
+        else:
+            self.scalars.append(origin)
+
+    def _add_metadata(self, metadata: Sequence[Any]) -> None:
+        self.markers |= {entry for entry in metadata if isinstance(entry, Marker)}
+        self.is_discriminated |= any(isinstance(entry, FieldInfo) and entry.discriminator for entry in metadata)
+        if self.item:
+            self.item.markers |= self.markers
 
 
-def shape_of(annotation: Any) -> Shape:
-    shape = Shape()
-    _add(shape, annotation)
-    return shape
-
-
-def field_shape(info: FieldInfo) -> Shape:
-    shape = shape_of(info.annotation)
-    shape.info = info
-    _add_metadata(shape, [info, *info.metadata])
-    return shape
-
-
-def _spellings(name: str, info: FieldInfo) -> list[str]:
-    alias = info.validation_alias
-    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
-    return [choice for choice in choices if isinstance(choice, str)] or [name]
-
-
-def _add(shape: Shape, annotation: Any) -> None:
-    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
-    if origin is Annotated:
-        _add(shape, arguments[0])
-        _add_metadata(shape, arguments[1:])
-    elif origin in (Union, UnionType):
-        for member in arguments:
-            _add(shape, member)
-    elif origin is NoneType:
-        shape.nullable = True
-    else:
-        shape.alternatives += 1
-        _add_alternative(shape, origin, arguments)
-
-
-def _add_alternative(shape: Shape, origin: Any, arguments: tuple[Any, ...]) -> None:
-    if origin is Literal:
-        shape.choices += arguments
-    elif origin in (list, tuple, set, frozenset, Sequence):
-        shape.item = shape_of(arguments[0] if arguments else Any)
-    elif origin in (dict, Mapping):
-        shape.entry = shape_of(arguments[1] if arguments else Any)
-    elif origin is Any or not isinstance(origin, type):
-        shape.free = True
-    elif issubclass(origin, BaseModel):
-        shape.models.append(origin)
-    elif issubclass(origin, Enum):
-        shape.choices += [member.value for member in origin]
-    else:
-        shape.scalars.append(origin)
-
-
-def _add_metadata(shape: Shape, metadata: Sequence[Any]) -> None:
-    shape.markers |= {entry for entry in metadata if isinstance(entry, Marker)}
-    shape.discriminated |= any(isinstance(entry, FieldInfo) and entry.discriminator for entry in metadata)
-    if shape.item:
-        shape.item.markers |= shape.markers
+def _accepted_names(name: str, field_info: FieldInfo) -> list[str]:
+    """Return the keys under which pydantic accepts a field: its aliases if it has any, and otherwise its name."""
+    alias = field_info.validation_alias
+    aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return [choice for choice in aliases if isinstance(choice, str)] or [name]

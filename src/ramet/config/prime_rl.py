@@ -1,12 +1,22 @@
-"""The keys and values of prime-rl that ramet refuses, each with what to do instead.
+"""Tells a user who brings a config from prime-rl what to write in place of each key that ramet does not take.
 
-A pattern is a dotted key without list indices. It may end in `=value`, `={}` (any table) or `=[]` (any list).
-Patterns that share advice are parted by spaces. Advice puts ramet's keys in backticks, so that a test can check them.
+ramet shares most of its key names with prime-rl, another RL framework. The tables here cover the rest. They map a
+*pattern* to a piece of advice:
+
+- A pattern is a dotted key without list indices. It may end in `=value`, `={}` (any table) or `=[]` (any list).
+- Patterns that share their advice are written in one string, with spaces between them.
+- Advice puts ramet's keys in backticks, so that a test can check that they exist.
+- `{trainer}`, `{model}` and `{seq_len}` stand for the keys that RL and SFT keep in different places.
+
+`advice_for` puts the tables together for each command, and `validation` calls `explain_prime_rl_keys`.
 """
 
 from functools import cache
 
+from ramet.config.tree import Node
+
 Advice = dict[str, str]
+"""The advice for each pattern."""
 
 _NO_MXFP8 = "MXFP8 is not supported yet. The nearest is `{model}.fp8 = true`."
 _NO_REMOTE_CODE = "ramet runs no code from a model's repository. Use a model that transformers itself has."
@@ -15,7 +25,7 @@ _NO_NIXL = 'NIXL is not supported yet. Set `weight_broadcast.type = "filesystem"
 _NO_DISAGGREGATION = "prefill/decode disaggregation is not supported yet. Size the engines in `deployment`."
 _TOKENIZER = "the tokenizer is the model's own. To change it, set `renderer.chat_template` or `renderer.eos_token`."
 
-# A process's own table in prime-rl repeats these, so they are refused there as at the top.
+# prime-rl takes the keys of these two tables both at the top and in the table of each process, such as `trainer`.
 _PROCESS = {
     "log": "logging has no options. Each process writes to logs/ in the run directory.",
     "env_vars": "export the variables before you start ramet.",
@@ -118,7 +128,7 @@ _TRAINER_MODEL = {
     "vlm.freeze_vision_encoder": "write it as `{model}.freeze_vision_tower`.",
     "debug": "of its keys, ramet has only `{model}.force_balanced_routing`. For the others, save a small model.",
 }
-# A group of sources, and each source of it.
+# These keys may be in a group of sources, such as `orchestrator.train`, or in one of its sources.
 _SOURCES = {
     "num_examples": "write it as `select.limit`, or leave it out for all tasks.",
     "sampling.max_tokens": "write it as `sampling.max_completion_tokens`.",
@@ -167,7 +177,7 @@ _RL = {
     ),
     "orchestrator.collect_inference_metrics": "leave it out: gauges are read at every `monitors.gauge_interval`.",
     "orchestrator.inference_metrics_roles": _NO_DISAGGREGATION,
-    # From earlier releases of prime-rl.
+    # The remaining keys come from earlier releases of prime-rl.
     "orchestrator.env orchestrator.train.env=[]": "write each as an item of `orchestrator.train.source`.",
     "orchestrator.eval.env=[]": "write each as an item of `orchestrator.eval.source`.",
     "orchestrator.sampling": "write it as `orchestrator.train.sampling`.",
@@ -203,53 +213,89 @@ _SERVE = {
 }
 
 
+def explain_prime_rl_keys(tree: Node, schema_name: str) -> str:
+    """Return a line for each key or value that only prime-rl takes, or "" if there is none.
+
+    The list is never cut short, so that a file can be ported in one edit.
+    """
+    advice_by_pattern = advice_for(schema_name)
+    # A mistake in one source is often in all of them, so each key and its advice are reported once.
+    lines: dict[tuple[str, str], str] = {}
+    for key, node in tree.walk():
+        if key and isinstance(key[-1], int):
+            continue
+        name = ".".join(part for part in key if isinstance(part, str)).replace("-", "_")
+        advice = advice_by_pattern.get(f"{name}={_value_pattern(node)}") or advice_by_pattern.get(name)
+        if advice:
+            lines.setdefault((name, advice), f"{node.origin} (from prime-rl): {advice}")
+    return "\n".join(lines.values())
+
+
+def _value_pattern(node: Node) -> str:
+    """Return a value as a pattern has it after its `=`."""
+    if isinstance(node.value, dict):
+        return "{}"
+    if isinstance(node.value, list):
+        return "[]"
+    return str(node.value)
+
+
 @cache
 def advice_for(schema_name: str) -> Advice:
-    """By single pattern, for the root config of that name. Any other schema has none."""
+    """Return the advice for the root config with this class name, by single pattern. Other schemas have none."""
     if schema_name == "RLConfig":
-        return _fill(_rl(), trainer="trainer.", model="trainer.model", seq_len="seq_len")
+        return _fill_in_keys(_rl_advice(), trainer="trainer.", model="trainer.model", seq_len="seq_len")
     if schema_name == "SFTConfig":
-        return _fill(_sft(), trainer="", model="model", seq_len="data.seq_len")
+        return _fill_in_keys(_sft_advice(), trainer="", model="model", seq_len="data.seq_len")
     if schema_name == "EvalConfig":
-        return _run() | _sources("") | _under("", _EVAL | _CLIENT)
+        return _run_advice() | _sources_advice("") | _under("", _EVAL | _CLIENT)
     if schema_name == "ServeConfig":
         return _under("", _PROCESS | _SERVE | {"model.trust_remote_code": _NO_REMOTE_CODE})
     return {}
 
 
-def _rl() -> Advice:
-    advice = _run() | _training("trainer.") | _under("", _RL)
-    shared = ["ckpt", "max_steps", "output_dir", "monitors", "heartbeat", "weight_broadcast"]
-    for process, keys in {"trainer.": shared, "orchestrator.": [*shared, "seq_len", "renderer", "seed"]}.items():
+def _rl_advice() -> Advice:
+    advice = _run_advice() | _training_advice("trainer.") | _under("", _RL)
+    # prime-rl repeats these keys in the table of each process. ramet has them only at the top.
+    trainer_keys = ["ckpt", "max_steps", "output_dir", "monitors", "heartbeat", "weight_broadcast"]
+    orchestrator_keys = [*trainer_keys, "seq_len", "renderer", "seed"]
+    for process, keys in {"trainer.": trainer_keys, "orchestrator.": orchestrator_keys}.items():
         moved = {key: f"write it once, at the top, as `{key}`." for key in keys}
         advice |= _under(process, _PROCESS | _RUN_PROCESS | moved)
     for table in ("orchestrator.train.", "orchestrator.train.source."):
         advice |= _under(table, _TRAIN_SOURCES | _ALGORITHM)
-    advice |= _under("orchestrator.", _ALGORITHM) | _sources("orchestrator.train.")
-    return advice | _sources("orchestrator.eval.") | _under("orchestrator.eval.", _ONLINE_EVAL)
+    advice |= _under("orchestrator.", _ALGORITHM)
+    advice |= _sources_advice("orchestrator.train.")
+    advice |= _sources_advice("orchestrator.eval.")
+    return advice | _under("orchestrator.eval.", _ONLINE_EVAL)
 
 
-def _sft() -> Advice:
-    return _run() | _training("") | _sources("eval.") | _under("eval.", _ONLINE_EVAL) | _under("", _SFT)
+def _sft_advice() -> Advice:
+    advice = _run_advice() | _training_advice("") | _sources_advice("eval.")
+    return advice | _under("eval.", _ONLINE_EVAL) | _under("", _SFT)
 
 
-def _run() -> Advice:
+def _run_advice() -> Advice:
+    """Return the advice that every command with a run directory shares."""
     return _under("", _PROCESS | _RUN_PROCESS | _RUN) | _under("model.", _ANY_MODEL)
 
 
-def _training(trainer: str) -> Advice:
-    advice = _under("", _TRAINING) | _under("inference.", _PROCESS)
-    return advice | _under(trainer, _TRAINER) | _under(f"{trainer}model.", _ANY_MODEL | _TRAINER_MODEL)
+def _training_advice(trainer_prefix: str) -> Advice:
+    """Return the advice that RL and SFT share, for a config that has the trainer's keys under this prefix."""
+    advice = _under("", _TRAINING) | _under("inference.", _PROCESS) | _under(trainer_prefix, _TRAINER)
+    return advice | _under(f"{trainer_prefix}model.", _ANY_MODEL | _TRAINER_MODEL)
 
 
-def _sources(group: str) -> Advice:
-    return _under(group, _SOURCES) | _under(f"{group}source.", _SOURCES | _SOURCE)
+def _sources_advice(group_prefix: str) -> Advice:
+    """Return the advice for a group of sources, and for each source in it."""
+    return _under(group_prefix, _SOURCES) | _under(f"{group_prefix}source.", _SOURCES | _SOURCE)
 
 
 def _under(prefix: str, table: Advice) -> Advice:
+    """Split a table's strings of patterns into single patterns, and put a prefix before each."""
     return {prefix + pattern: advice for patterns, advice in table.items() for pattern in patterns.split()}
 
 
-def _fill(table: Advice, **places: str) -> Advice:
-    """RL and SFT keep the same options in different places."""
-    return {pattern: advice.format(**places) for pattern, advice in table.items()}
+def _fill_in_keys(table: Advice, **keys: str) -> Advice:
+    """Replace `{trainer}`, `{model}` and `{seq_len}` in each piece of advice."""
+    return {pattern: advice.format(**keys) for pattern, advice in table.items()}
