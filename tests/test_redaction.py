@@ -50,6 +50,7 @@ def forget_secrets(monkeypatch):
 
 
 def files_with_a_secret(folder):
+    """List the files that hold any of this module's secrets, all of which contain "SEKRET"."""
     return [file for file in folder.rglob("*") if file.is_file() and b"SEKRET" in file.read_bytes()]
 
 
@@ -107,7 +108,7 @@ def test_ordinary_values_stay():
     assert without_secrets({"args": args}) == {"args": args}
 
 
-def test_an_eval_keeps_its_secrets_to_itself_and_resumes(tmp_path, monkeypatch, capsys):
+def test_an_eval_stores_and_prints_no_secret_and_still_resumes(tmp_path, monkeypatch, capsys):
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["ramet", "eval", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
@@ -147,9 +148,9 @@ def test_an_eval_keeps_its_secrets_to_itself_and_resumes(tmp_path, monkeypatch, 
 
 def test_an_error_that_repeats_a_secret_is_raised_without_it(model_folder, tmp_path):
     (tmp_path / "mine.py").write_text("def make(password):\n    raise ValueError(f'{password} is wrong')")
-    own = {"name": "s", "env": {"id": f"{tmp_path}/mine.py:make", "args": {"password": KEY}, "workers": 0}}
+    leaky = {"name": "s", "env": {"id": f"{tmp_path}/mine.py:make", "args": {"password": KEY}, "workers": 0}}
     with pytest.raises(ramet.UserError, match=f"{PLACEHOLDER} is wrong") as raised:
-        ramet.run("rl", rl_config(model_folder, tmp_path, [own]))
+        ramet.run("rl", rl_config(model_folder, tmp_path, [leaky]))
     assert KEY not in "".join(traceback.format_exception(raised.value))
 
 

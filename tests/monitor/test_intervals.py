@@ -35,7 +35,7 @@ def assert_covered(intervals, mean, lowest, highest):
 
 
 @pytest.mark.parametrize(
-    ("draw", "tasks", "mean", "limits"),
+    ("sample", "tasks", "mean", "limits"),
     [
         pytest.param(lambda rng, n: rng.binomial(4, rng.beta(0.3, 2, n)) / 4, 20, 0.3 / 2.3, (0, 1), id="groups of 4"),
         pytest.param(lambda rng, n: rng.binomial(8, 0.97, n) / 8, 5, 0.97, (0, 1), id="nearly all right"),
@@ -45,11 +45,11 @@ def assert_covered(intervals, mean, lowest, highest):
         pytest.param(lambda rng, n: -rng.exponential(1, n), 30, -1, (-np.inf, 0), id="unbounded"),
     ],
 )
-def test_an_interval_stays_in_the_range_and_covers_the_mean(draw, tasks, mean, limits):
+def test_an_interval_stays_in_the_range_and_covers_the_mean(sample, tasks, mean, limits):
     rng = np.random.default_rng(0)
     intervals = []
     for _ in range(TRIALS):
-        values = draw(rng, tasks).tolist()
+        values = sample(rng, tasks).tolist()
         rewards = RewardRange()
         rewards.include(values)
         intervals.append(mean_interval(values, *rewards.limits(with_floor=False)))
@@ -59,4 +59,4 @@ def test_an_interval_stays_in_the_range_and_covers_the_mean(draw, tasks, mean, l
 @pytest.mark.parametrize(("tasks", "worse", "better"), [(5, 0.0, 0.3), (20, 0.0, 0.1), (50, 0.1, 0.2)])
 def test_the_interval_of_paired_differences_covers_the_gain(tasks, worse, better):
     differences = np.random.default_rng(0).choice([-1, 0, 1], (TRIALS, tasks), p=[worse, 1 - worse - better, better])
-    assert_covered([mean_interval(own.tolist(), -1, 1) for own in differences], better - worse, -1, 1)
+    assert_covered([mean_interval(trial.tolist(), -1, 1) for trial in differences], better - worse, -1, 1)

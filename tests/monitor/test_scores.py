@@ -1,3 +1,5 @@
+"""The scores of an evaluation, and the comparison of two, against computations by hand and SciPy."""
+
 import json
 from itertools import combinations
 from statistics import fmean
@@ -15,7 +17,7 @@ from ramet.rundir.episode_records import episode_record
 
 
 def records(tasks, edited=()):
-    """`tasks` has, by index, each episode's reward, `Result` or outcome."""
+    """Yield episode records. `tasks` maps a task's index to the reward, `Result` or outcome of each of its episodes."""
     for index, endings in tasks.items():
         group = Group(f"eval-a-b-0-{index}", "eval", "a-b", {}, index, f"hash {index in edited}", 0, [])
         for sibling, ending in enumerate(endings):
@@ -129,7 +131,8 @@ def test_errors_alone_give_no_reward():
 
 
 def paired(first, second, edited=()):
-    first, second = source_scores(records(first))["a-b"], source_scores(records(second, edited))["a-b"]
+    first = source_scores(records(first))["a-b"]
+    second = source_scores(records(second, edited))["a-b"]
     rewards = RewardRange()
     rewards.include(first.rewards.extremes + second.rewards.extremes)
     return compare_tasks(first.tasks, second.tasks, rewards), count_unpaired(first.tasks, second.tasks)

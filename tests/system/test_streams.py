@@ -1,4 +1,4 @@
-"""Terminals, pipes and disks that take no more output, and what Python itself prints there."""
+"""Output to a closed pipe or terminal, or a full disk, raises nothing, and Python's own reports are escaped."""
 
 import os
 import pty

@@ -1,18 +1,20 @@
+"""The `[ckpt]` table of a training config."""
+
 from pydantic import PositiveFloat, PositiveInt
 
 from ramet.options import Options
 
 
 class CheckpointConfig(Options):
-    """A checkpoint is also written at the end, and when the run is stopped."""
+    """When checkpoints are written, and which are kept. One is also written whenever the run ends or is stopped."""
 
     interval: PositiveInt | None = None
-    """Steps between checkpoints."""
+    """Write a checkpoint every this many steps."""
     interval_minutes: PositiveFloat | None = 30
-    """The longest time between checkpoints."""
+    """Write a checkpoint when this many minutes have passed since the last one."""
     keep_last: PositiveInt | None = None
     """Keep only this many of the latest checkpoints."""
     keep_timed: PositiveInt | None = 3
-    """Without `keep_last`, keep only this many of the checkpoints that `interval_minutes` alone called for."""
+    """Keep only this many of the checkpoints that were due only to `interval_minutes`. `keep_last` overrides it."""
     keep_interval: PositiveInt | None = None
-    """Keep those at multiples of this step all the same."""
+    """Never remove a checkpoint whose step is a multiple of this number."""

@@ -1,4 +1,13 @@
-"""Finding checkpoints, and knowing a whole one: `state.json` has every file's size and checksum, and its own."""
+"""One checkpoint folder: sealing it, verifying it, finding it in a run directory, and removing it.
+
+A checkpoint holds `tensors/` (the weights and optimizer state), `base/` (the model's config and tokenizer) and
+`state.json`. Once the trainer has written the first two, the folder is sealed with
+
+    write_state(folder, state | manifest(folder, known_checksums))
+
+The manifest lists the size and checksum of every file, and `state.json` carries a checksum of itself. So any damage is
+found, and named, before a checkpoint is loaded. Sealing and verifying work on any path.
+"""
 
 import json
 import os
@@ -8,135 +17,185 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ramet.errors import UserError
-from ramet.files.durable import (
-    checksum,
-    link_or_copy,
-    remove_folder,
-    write_text_atomically,
-)
+from ramet.files.durable import checksum, link_or_copy, remove_folder, write_text_atomically
+
+FORMAT = 2
+"""The version of the on-disk format that this release writes, both for checkpoints and for run directories."""
+READABLE_FORMATS = (1, 2)
 
 STATE_FILE = "state.json"
 CheckpointState = dict[str, Any]
+"""The content of `state.json`: the manifest, and whatever the caller needs to resume, such as the step."""
 
 
-def checkpoint_path(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step_{step}"
-
-
-def run_of_checkpoint(checkpoint: Path) -> Path | None:
-    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else None
-
-
-def list_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, in order."""
-    matches = (re.fullmatch(r"step_(\d+)", path.name) for path in run.glob("checkpoints/step_*"))
-    return {step: checkpoint_path(run, step) for step in sorted(int(match[1]) for match in matches if match)}
-
-
-def latest_checkpoint(run: Path) -> tuple[Path, CheckpointState] | tuple[None, None]:
-    checkpoints = list(list_checkpoints(run).values())
-    return (checkpoints[-1], verified_state(checkpoints[-1])) if checkpoints else (None, None)
+# Sealing and verifying
 
 
 def manifest(checkpoint: Path, known: Mapping[str, int]) -> CheckpointState:
-    """`known` are the checksums that the writers have taken themselves."""
-    sizes = {str(file.relative_to(checkpoint)): file.stat().st_size for file in checkpoint.rglob("*") if file.is_file()}
-    sums = {name: known[name] if name in known else checksum(checkpoint / name) for name in sizes}
-    return {"format": FORMAT, "files": sizes, "checksums": sums}
+    """Return the fields of `state.json` that give the format, and the size and checksum of each file in the folder.
+
+    `known` has the checksums that the writers have already computed, by relative path. Those files are not read again.
+    """
+    sizes = {}
+    checksums = {}
+    for file in checkpoint.rglob("*"):
+        if file.is_file():
+            name = str(file.relative_to(checkpoint))
+            sizes[name] = file.stat().st_size
+            checksums[name] = known[name] if name in known else checksum(file)
+    return {"format": FORMAT, "files": sizes, "checksums": checksums}
 
 
 def write_state(checkpoint: Path, state: CheckpointState) -> None:
-    # In ASCII, which holds even a lone surrogate as it is.
-    write_text_atomically(
-        checkpoint / STATE_FILE, json.dumps(state | {"own_checksum": _checksum_of(state)}, indent=2) + "\n"
-    )
+    """Write `state.json` atomically, with a checksum of its own content."""
+    sealed = state | {"own_checksum": _state_checksum(state)}
+    # The JSON is kept in ASCII, since UTF-8 could not hold a lone surrogate in one of its strings.
+    write_text_atomically(checkpoint / STATE_FILE, json.dumps(sealed, indent=2) + "\n")
 
 
 def read_state(checkpoint: Path) -> CheckpointState:
-    """Also checks that every file is there, at its size."""
+    """Return the content of `state.json`, after a quick check that every file exists and has the right size.
+
+    Raises `UserError` if the checkpoint is damaged, or has a format that this release cannot read.
+    """
     try:
         state = json.loads((checkpoint / STATE_FILE).read_bytes())
-        if state.pop("own_checksum", None) not in (None, _checksum_of(state)):
-            raise ValueError("it is not as it was written")
-        sizes, written_in = dict(state["files"]), state["format"]
+        stored_checksum = state.pop("own_checksum", None)
+        if stored_checksum not in (None, _state_checksum(state)):
+            raise ValueError("it has changed since it was written")
+        sizes = dict(state["files"])
+        stored_format = state["format"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _damaged(checkpoint, f"{STATE_FILE} cannot be read ({getattr(error, 'strerror', error)})") from None
-    check_format(checkpoint, written_in)
+        reason = getattr(error, "strerror", error)
+        raise _damage_error(checkpoint, f"{STATE_FILE} cannot be read ({reason})") from None
+    check_format(checkpoint, stored_format)
     for name, size in sizes.items():
-        if not (checkpoint / name).is_file():
-            raise _damaged(checkpoint, f"{name} is missing")
-        if (checkpoint / name).stat().st_size != size:
-            raise _damaged(checkpoint, f"{name} does not have the size that was written")
+        file = checkpoint / name
+        if not file.is_file():
+            raise _damage_error(checkpoint, f"{name} is missing")
+        if file.stat().st_size != size:
+            raise _damage_error(checkpoint, f"{name} does not have the size that was written")
     return state
 
 
 def verified_state(checkpoint: Path) -> CheckpointState:
-    """Also reads every byte."""
+    """Return the same as `read_state`, after also reading every file and comparing its checksum."""
+    state = read_state(checkpoint)
 
     def verify(name: str) -> None:
         try:
-            if checksum(checkpoint / name) != state["checksums"][name]:
-                raise _damaged(checkpoint, f"{name} does not have the content that was written")
+            actual = checksum(checkpoint / name)
         except OSError as error:
-            raise _damaged(checkpoint, f"{name} cannot be read ({error.strerror})") from None
+            raise _damage_error(checkpoint, f"{name} cannot be read ({error.strerror})") from None
+        if actual != state["checksums"][name]:
+            raise _damage_error(checkpoint, f"{name} does not have the content that was written")
 
-    state = read_state(checkpoint)
     with ThreadPoolExecutor() as threads:
         list(threads.map(verify, state.get("checksums", ())))
     return state
 
 
-def _checksum_of(state: CheckpointState) -> int:
+def check_format(folder: Path, stored_format: Any) -> None:
+    """Raise `UserError` if a checkpoint or a run directory has a format that this release cannot read."""
+    if stored_format not in READABLE_FORMATS:
+        raise UserError(
+            f"{folder} has format {stored_format}, and this ramet reads up to format {FORMAT}. Upgrade ramet."
+        )
+
+
+def _state_checksum(state: CheckpointState) -> int:
     return zlib.crc32(json.dumps(state).encode())
 
 
-def _damaged(checkpoint: Path, how: str) -> UserError:
-    all_ = list_checkpoints(run) if (run := run_of_checkpoint(checkpoint)) else {}
-    own = next((step for step, folder in all_.items() if folder == checkpoint), 0)
-    before = max((step for step in all_ if step < own), default=None)
-    offer = f"The one before is {all_[before]}. Its run goes on from there with: --resume {before}" if before else ""
-    return UserError(f"The checkpoint {checkpoint} is damaged: {how}.\n{offer or 'There is none before it.'}")
+def _damage_error(checkpoint: Path, problem: str) -> UserError:
+    """Build the error for a damaged checkpoint. It offers the run's previous checkpoint, if there is one."""
+    run = run_of_checkpoint(checkpoint)
+    checkpoints = list_checkpoints(run) if run else {}
+    damaged_step = next((step for step, folder in checkpoints.items() if folder == checkpoint), 0)
+    previous_step = max((step for step in checkpoints if step < damaged_step), default=None)
+    if previous_step:
+        advice = f"To go back to the previous one, {checkpoints[previous_step]}, use: --resume {previous_step}"
+    else:
+        advice = "There is no earlier checkpoint to go back to."
+    return UserError(f"The checkpoint {checkpoint} is damaged: {problem}.\n{advice}")
 
 
-FORMAT = 2
-READABLE_FORMATS = (1, 2)
+# Finding the checkpoints of a run, which lie in `<run>/checkpoints/step_<N>/`
 
 
-def check_format(folder: Path, written_in: Any) -> None:
-    if written_in not in READABLE_FORMATS:
-        raise UserError(f"{folder} has format {written_in}, and this ramet reads up to format {FORMAT}. Upgrade ramet.")
+def checkpoint_path(run: Path, step: int) -> Path:
+    """Return where a run keeps the checkpoint of a step, whether or not it exists."""
+    return run / "checkpoints" / f"step_{step}"
 
 
-def files_under(folder: Path) -> list[Path]:
-    """List the files at any depth. A link counts as a file, and is not followed."""
-    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+def run_of_checkpoint(checkpoint: Path) -> Path | None:
+    """Return the run directory that a checkpoint lies in, or None if it lies somewhere else."""
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else None
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """Return a run's checkpoints by step, from the earliest to the latest."""
+    steps = []
+    for folder in run.glob("checkpoints/step_*"):
+        match = re.fullmatch(r"step_(\d+)", folder.name)
+        if match:
+            steps.append(int(match[1]))
+    return {step: checkpoint_path(run, step) for step in sorted(steps)}
+
+
+def latest_checkpoint(run: Path) -> tuple[Path, CheckpointState] | tuple[None, None]:
+    """Return a run's latest checkpoint and its verified state, or `(None, None)` if the run has no checkpoint."""
+    checkpoints = list_checkpoints(run)
+    if not checkpoints:
+        return None, None
+    latest = checkpoints[max(checkpoints)]
+    return latest, verified_state(latest)
+
+
+# Removing a checkpoint without removing a file of the user's
 
 
 def remove_checkpoint(checkpoint: Path, run: Path) -> None:
-    """Remove a checkpoint. Files that the user added to it move to `superseded/`."""
-    own = set(_checkpoint_files(checkpoint))
+    """Remove a checkpoint. Any file that the user has added to it moves to the run's `superseded/`."""
+    written_by_ramet = set(checkpoint_files(checkpoint))
     for file in files_under(checkpoint):
-        if file not in own:
-            keep_as(file, run / "superseded" / file.relative_to(checkpoint.parent))
+        if file not in written_by_ramet:
+            preserve_file(file, run / "superseded" / file.relative_to(checkpoint.parent))
     remove_folder(checkpoint)
 
 
-def keep_as(file: Path, target: Path) -> None:
-    """Make a user's file appear at `target` too, or at `target.1` and so on if that name is taken."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    names = (Path(f"{target}.{number}") if number else target for number in count())
-    link_or_copy(file, next(name for name in names if not os.path.lexists(name)))
+def checkpoint_files(checkpoint: Path) -> list[Path]:
+    """List the files in a checkpoint that ramet wrote.
 
-
-def _checkpoint_files(checkpoint: Path) -> list[Path]:
-    """The checkpoint's own list says which they are. Where that is damaged, they are known by their folders."""
-    names = [STATE_FILE, "tensors/*", "base/*"]
+    The manifest says which they are. If it cannot be read, they are recognised by their folders.
+    """
+    patterns = [STATE_FILE, "tensors/*", "base/*"]
     with suppress(OSError, ValueError, KeyError, TypeError):
-        names = [STATE_FILE, *json.loads((checkpoint / STATE_FILE).read_bytes())["files"]]
-    files = files_under(checkpoint)
-    return [file for file in files if any(fnmatchcase(str(file.relative_to(checkpoint)), name) for name in names)]
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
+        patterns = [STATE_FILE, *state["files"]]
+
+    def is_listed(file: Path) -> bool:
+        name = str(file.relative_to(checkpoint))
+        return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    return [file for file in files_under(checkpoint) if is_listed(file)]
+
+
+def files_under(folder: Path) -> list[Path]:
+    """List the files at any depth. A symbolic link counts as a file, and is not followed."""
+    return [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+
+
+def preserve_file(file: Path, target: Path) -> None:
+    """Link or copy a file to `target`. If that name is taken, use `target.1`, `target.2` and so on."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    free_name = target
+    number = 0
+    while os.path.lexists(free_name):
+        number += 1
+        free_name = Path(f"{target}.{number}")
+    link_or_copy(file, free_name)

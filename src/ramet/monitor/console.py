@@ -1,4 +1,4 @@
-"""What a run shows in the terminal."""
+"""What a run shows in the terminal or notebook: a progress bar, a line for each step, warnings, and a summary."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ramet.monitor.formatting import display_text, format_bounds, format_with_interval, mark_trained, printable
-from ramet.records import Group, Metrics
+from ramet.records import Episode, Group, Metrics
 
 STEP_COLUMNS = {
     "loss/mean": "loss {:7.4f}",
@@ -21,24 +21,25 @@ STEP_COLUMNS = {
     "optim/grad_norm": "grad {:.2f}",
     "time/step": "{:.1f} s",
 }
-ERROR_COLUMNS = "errors", "timeouts", "misses", "tool_errors", "tool_bugs", "other_errors"
-SAMPLE_REPLIES = 5
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Text from a model or a user, in which neither markup nor terminal escapes act."""
-    return Text(printable(text), style=style)
+"""The metrics that a step's line shows after the reward, each with its format."""
+ERROR_COLUMNS = ("errors", "timeouts", "misses", "tool_errors", "tool_bugs", "other_errors")
+"""The counts that a line shows only when they are not zero."""
+SUMMARY_REPLIES = 5
+SUMMARY_CHARACTERS = 200
+"""How much of each prompt and reply the summary shows."""
 
 
 class ConsoleView(logging.Handler):
-    """Also shows warnings, above the progress bar."""
+    """A run's console output. It is also a logging handler, so that warnings are printed above the progress bar."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._console = Console(highlight=False)
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         self._progress = Progress(
-            *columns,
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
             TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
@@ -54,73 +55,112 @@ class ConsoleView(logging.Handler):
         super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(record.getMessage(), "yellow")
+        self.print(record.getMessage(), "yellow")
 
-    def say(self, text: str | Text, style: str = "") -> None:
-        self._console.print(plain(text, style) if isinstance(text, str) else text, soft_wrap=True)
+    def print(self, text: str | Text, style: str = "") -> None:
+        """Print a line. Neither rich's markup nor terminal escapes take effect in a string."""
+        if isinstance(text, str):
+            text = _literal(text, style)
+        self._console.print(text, soft_wrap=True)
 
     def update_progress(self, **fields: Any) -> None:
-        """Any of `description`, `completed` and `total`."""
+        """Set any of the progress bar's `description`, `completed` and `total`."""
         self._progress.update(self._bar, **fields)
 
     def print_metrics(self, step: int, metrics: Metrics) -> None:
-        columns = [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]
-        if "reward/mean" in metrics:
-            columns.insert(0, f"reward {format_bounds(metrics['reward/mean'], metrics.get('reward/upper_bound'))}")
-        columns += _error_columns(metrics, "episodes")
+        """Print a line for the training metrics, if there are any, and a line for each held-out score."""
+        label = f"step {step:>4}"
+        columns = _training_columns(metrics)
         if columns:
-            seats = [f"{key.rpartition('/')[2]} {value:.3f}" for key, value in metrics.items() if "/seats/" in key]
-            self.say("  ".join([f"step {step:>4}", *columns, *seats]))
-        for name, score in _scores(metrics).items():
-            errors = _error_columns(metrics, name.rpartition("/")[0])
-            self.say("  ".join([f"step {step:>4}", f"{name} {score}", *errors]), "cyan")
+            self.print("  ".join([label, *columns, *_seat_columns(metrics)]))
+        for key, score in _held_out_scores(metrics).items():
+            errors = _error_columns(metrics, prefix=key.rpartition("/")[0])
+            self.print("  ".join([label, f"{key} {score}", *errors]), "cyan")
 
     def print_first_row(self, origin: str, pieces: list[tuple[str, bool]]) -> None:
-        self.say(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
-        shown = (plain(mark_trained(text, trained), "green" if trained else "dim") for text, trained in pieces)
-        self.say(Text.assemble(*shown, "\n"))
+        """Show which tokens of the first SFT row are trained. Each piece is a text, and whether it is trained."""
+        self.print(f"The first row ({origin}), with the trained tokens in ⟦ ⟧:", "bold")
+        texts = [_literal(mark_trained(text, trained), "green" if trained else "dim") for text, trained in pieces]
+        self.print(Text.assemble(*texts, "\n"))
 
-    def summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
-        """The first and last scores, some of the latest replies, and where the model is."""
+    def print_summary(self, history: Iterable[dict[str, Any]], groups: Sequence[Group], model: Path) -> None:
+        """Print the first and last held-out scores in `history`, some replies from `groups`, and where the model is."""
         self._progress.stop()
-        before: dict[str, str] = {}
-        after: dict[str, str] = {}
-        for metrics in history:
-            before, after = _scores(metrics) | before, after | _scores(metrics)
-        if after:
-            scores = Table("", "before", "after", box=None, padding=(0, 2, 0, 0))
-            for name in after:
-                scores.add_row(plain(name), plain(before[name]), plain(after[name]))
-            self._console.print("", scores)
-        if episodes := [e for group in groups for e in group.successful[:1] if e.own_turns][:SAMPLE_REPLIES]:
-            replies = Table("prompt", "reply", "reward", box=None, padding=(0, 2, 0, 0))
-            for episode in episodes:
-                turn = episode.own_turns[-1]
-                asked = " … ".join(
-                    display_text(message.get("content")) for message in turn.messages if message["role"] == "user"
-                )
-                texts = asked[-200:], turn.reply.text[:200]
-                replies.add_row(*map(plain, texts), f"{episode.reward:.2f}")
-            self._console.print("", replies)
-        self.say(f"\nThe model is in {model}", "green")
+        for table in (_before_and_after_table(history), _replies_table(groups)):
+            if table.row_count:
+                self._console.print("", table)
+        self.print(f"\nThe model is in {model}", "green")
+
+
+def _literal(text: str, style: str = "") -> Text:
+    """Wrap text from a model or a user so that rich prints it as it is."""
+    return Text(printable(text), style=style)
+
+
+def _training_columns(metrics: Metrics) -> list[str]:
+    columns = []
+    if "reward/mean" in metrics:
+        columns.append(f"reward {format_bounds(metrics['reward/mean'], metrics.get('reward/upper_bound'))}")
+    columns += [form.format(metrics[key]) for key, form in STEP_COLUMNS.items() if key in metrics]
+    return columns + _error_columns(metrics, prefix="episodes")
+
+
+def _seat_columns(metrics: Metrics) -> list[str]:
+    """Return a column for the mean reward of each seat in a multi-agent environment."""
+    return [f"{key.rpartition('/')[2]} {value:.3f}" for key, value in metrics.items() if "/seats/" in key]
 
 
 def _error_columns(metrics: Metrics, prefix: str) -> list[str]:
-    """Return a column for each count under `prefix` that is not zero."""
-    counts = {name.replace("_", " "): metrics.get(f"{prefix}/{name}") for name in ERROR_COLUMNS}
-    return [f"{name} {count}" for name, count in counts.items() if count]
+    """Return a column for each count of errors under `prefix` that is not zero."""
+    columns = []
+    for name in ERROR_COLUMNS:
+        count = metrics.get(f"{prefix}/{name}")
+        if count:
+            columns.append(f"{name.replace('_', ' ')} {count}")
+    return columns
 
 
-def _scores(metrics: Metrics) -> dict[str, str]:
-    """The held-out ones, each with its 95% interval if it has one."""
+def _held_out_scores(metrics: Metrics) -> dict[str, str]:
+    """Format the evaluation rewards and the validation loss, each with its 95% interval if it has one."""
     scores = {}
     for key, value in metrics.items():
+        prefix = key.rpartition("/")[0]
         if re.fullmatch(r"eval/[^/]+/reward|val/loss", key):
-            source = key.rpartition("/")[0]
-            ends = (f"{source}/interval/{end}" for end in ("low", "high"))
-            score = format_bounds(value, metrics.get(f"{source}/bounds/reward/high"))
-            scores[key] = format_with_interval(score, [metrics[end] for end in ends if end in metrics])
+            score = format_bounds(value, metrics.get(f"{prefix}/bounds/reward/high"))
+            interval_keys = (f"{prefix}/interval/low", f"{prefix}/interval/high")
+            scores[key] = format_with_interval(score, [metrics[end] for end in interval_keys if end in metrics])
         elif re.fullmatch(r"eval/[^/]+/episodes", key):
-            # An evaluation without a score must not be shown with that of another step.
-            scores.setdefault(f"{key.rpartition('/')[0]}/reward", "-")
+            # An evaluation that has no score gets a dash. Otherwise the summary would show the score of another step.
+            scores.setdefault(f"{prefix}/reward", "-")
     return scores
+
+
+def _new_table(*headings: str) -> Table:
+    return Table(*headings, box=None, padding=(0, 2, 0, 0))
+
+
+def _before_and_after_table(history: Iterable[dict[str, Any]]) -> Table:
+    first: dict[str, str] = {}
+    last: dict[str, str] = {}
+    for metrics in history:
+        for key, score in _held_out_scores(metrics).items():
+            first.setdefault(key, score)
+            last[key] = score
+    table = _new_table("", "before", "after")
+    for key in last:
+        table.add_row(_literal(key), _literal(first[key]), _literal(last[key]))
+    return table
+
+
+def _replies_table(groups: Sequence[Group]) -> Table:
+    """Build a table of the policy's last reply in the first successful episode of each of a few groups."""
+    episodes: list[Episode] = [group.successful[0] for group in groups if group.successful]
+    episodes = [episode for episode in episodes if episode.own_turns]
+    table = _new_table("prompt", "reply", "reward")
+    for episode in episodes[:SUMMARY_REPLIES]:
+        turn = episode.own_turns[-1]
+        user_texts = [display_text(message.get("content")) for message in turn.messages if message["role"] == "user"]
+        prompt = " … ".join(user_texts)[-SUMMARY_CHARACTERS:]
+        reply = turn.reply.text[:SUMMARY_CHARACTERS]
+        table.add_row(_literal(prompt), _literal(reply), f"{episode.reward:.2f}")
+    return table

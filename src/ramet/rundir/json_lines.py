@@ -1,4 +1,8 @@
-"""An append-only file of JSON objects, which a resume can rewind."""
+"""Append-only files with one JSON object on each line, as `metrics.jsonl` and `episodes.jsonl` are.
+
+A checkpoint stores the size of each file. A resume cuts the file back to that size, so that no step appears twice.
+Lines that are taken out are never deleted: they move to a file of leftovers in `logs/`.
+"""
 
 import json
 import logging
@@ -15,73 +19,95 @@ from ramet.files.json_values import to_json_text
 
 logger = logging.getLogger(__name__)
 
-MAX_UNWRITTEN = 2**28
+MAX_UNWRITTEN_BYTES = 2**28
+"""How much may wait in memory while the disk is full. Beyond that, `append` raises."""
 
 
 class JsonLines:
+    """The writer of one JSON Lines file. It creates the file if there is none."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._unwritten, self._failing = bytearray(), False
+        self._unwritten = bytearray()
+        self._is_failing = False
         path.touch()
 
     def append(self, records: Iterable[dict[str, Any]]) -> None:
-        """What a full disk does not take is held, and written when there is room again."""
-        self._unwritten += "".join(to_json_text(record) + "\n" for record in records).encode(errors="replace")
+        """Append a line for each record. If the disk is full, the lines wait in memory until there is room."""
+        text = "".join(to_json_text(record) + "\n" for record in records)
+        self._unwritten += text.encode(errors="replace")
         try:
             self._flush()
         except OSError as error:
-            if len(self._unwritten) > MAX_UNWRITTEN:
+            if len(self._unwritten) > MAX_UNWRITTEN_BYTES:
                 raise
-            if not self._failing:
+            if not self._is_failing:
                 logger.warning("%s cannot be written: %s. Its lines are held in memory.", self.path, error.strerror)
-        self._failing = bool(self._unwritten)
+        self._is_failing = bool(self._unwritten)
 
     def durable_size(self) -> int:
+        """Force every line to disk, and return the size of the file. Raises `OSError` if the disk is still full."""
         self._flush()
         fsync_path(self.path)
         return self.path.stat().st_size
 
     def copy_start_of(self, other: Path, size: int) -> None:
-        with other.open("rb") as lines, self.path.open("ab") as file:
-            while (line := lines.readline()).endswith(b"\n") and lines.tell() <= size:
-                file.write(line)
-
-    def _flush(self) -> None:
-        with self.path.open("ab", buffering=0) as file:
-            while self._unwritten:
-                del self._unwritten[: file.write(self._unwritten)]
+        """Append the whole lines within the first `size` bytes of another file."""
+        with self.path.open("ab") as file:
+            file.writelines(_whole_lines(other, size))
 
     def rewind(self, size: int, leftovers: Path) -> bool:
-        """Cut the file to `size` bytes, and say whether it was longer. What was after them is kept in `leftovers`."""
-        if longer := self.path.stat().st_size > size:
-            with self.path.open("r+b") as file, leftovers.open("wb") as kept:
-                file.seek(size)
-                shutil.copyfileobj(file, kept)
-                file.truncate(size)
-        return longer
+        """Cut the file to `size` bytes, and move the rest to `leftovers`. Return whether there was anything to cut."""
+        if self.path.stat().st_size <= size:
+            return False
+        with self.path.open("r+b") as file, leftovers.open("wb") as leftovers_file:
+            file.seek(size)
+            shutil.copyfileobj(file, leftovers_file)
+            file.truncate(size)
+        return True
 
     def retain(self, wanted: Callable[[dict[str, Any]], bool], leftovers: Path) -> int:
-        """Move the other lines, and a half-written one, to `leftovers`, and count them. A kill here loses nothing."""
-        draft, moved = draft_path(self.path), 0
-        with self.path.open("rb") as file, draft.open("wb") as kept, leftovers.open("wb") as others:
+        """Keep only the wanted records, move all other lines to `leftovers`, and return how many were moved.
+
+        A half-written last line is moved too. The file is replaced atomically, so a kill in here loses nothing.
+        """
+        draft = draft_path(self.path)
+        moved = 0
+        with self.path.open("rb") as file, draft.open("wb") as draft_file, leftovers.open("wb") as leftovers_file:
             for line in file:
-                stays = line.endswith(b"\n") and wanted(json.loads(line))
-                (kept if stays else others).write(line)
-                moved += not stays
-            kept.flush()
-            os.fsync(kept.fileno())
+                if line.endswith(b"\n") and wanted(json.loads(line)):
+                    draft_file.write(line)
+                else:
+                    leftovers_file.write(line)
+                    moved += 1
+            draft_file.flush()
+            os.fsync(draft_file.fileno())
         draft.replace(self.path)
         if not moved:
             leftovers.unlink()
         return moved
 
+    def _flush(self) -> None:
+        # An unbuffered write says how many bytes the disk took, so a later call goes on exactly where this one failed.
+        with self.path.open("ab", buffering=0) as file:
+            while self._unwritten:
+                written = file.write(self._unwritten)
+                del self._unwritten[:written]
+
 
 def read_lines(path: Path, size: float = math.inf) -> Iterator[dict[str, Any]]:
-    """Those within the first `size` bytes. Leaves out a last line that is still being written."""
+    """Yield the records within the first `size` bytes of a file, without a last line that is still being written."""
+    for number, line in enumerate(_whole_lines(path, size), 1):
+        try:
+            yield json.loads(line)
+        except ValueError:
+            raise UserError(f"Line {number} of {path} is not JSON. Mend it or remove it.") from None
+
+
+def _whole_lines(path: Path, size: float) -> Iterator[bytes]:
+    """Yield the lines that end in a newline within the first `size` bytes of a file."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and file.tell() <= size:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    raise UserError(f"Line {number} of {path} is not JSON. Mend it or remove it.") from None
+        for line in file:
+            if not line.endswith(b"\n") or file.tell() > size:
+                return
+            yield line
