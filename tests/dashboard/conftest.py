@@ -1,3 +1,5 @@
+"""Fixtures for the dashboard's tests: real runs, the server on them, and a page in headless Chromium."""
+
 import os
 import shutil
 import subprocess
@@ -36,6 +38,7 @@ def outputs(tiny_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(outputs):
+    """The URL of a `ramet dashboard` process that serves `outputs`."""
     command = [sys.executable, "-m", "ramet", "dashboard", outputs, "--allow-host", "proxy.example"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -56,8 +59,9 @@ def browser():
 
 @pytest.fixture
 def page(browser, address):
-    """It must raise no error, break no rule of its content policy, and ask nobody but its server."""
-    page, faults = browser.new_page(base_url=address, viewport={"width": 1280, "height": 720}), []
+    """A page that fails the test if a script raises, breaks the content policy, or contacts another server."""
+    page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 720})
+    faults = []
     page.on("pageerror", faults.append)
     page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
     page.on("request", lambda request: request.url.startswith((address, "data:")) or faults.append(request.url))

@@ -1,4 +1,4 @@
-"""An environment whose episodes have everything that the viewer shows, and the model that plays it."""
+"""An environment whose episodes have everything that the dashboard can show, and a scripted model for it."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ TASKS = "tools", "hostile", "seats", "image", "raise", "judge"
 
 
 def answer(request):
-    """As the mock endpoint's script."""
+    """Return the scripted model's reply to a request to the mock endpoint."""
     from tests.orchestrate.mock_endpoint import completion
 
     last = request["messages"][-1]
@@ -56,7 +56,7 @@ env = Environment([{"id": name} for name in TASKS], rollout, score_group)
 
 
 def gated(file):
-    """A task's episodes wait, after their reply, until the file holds a larger number than theirs."""
+    """Make an environment whose episodes wait, after their reply, until `file` holds a number above their task's."""
 
     async def rollout(task, policy):
         reply = await policy.chat([{"role": "user", "content": f"task {task['number']}"}])

@@ -23,19 +23,22 @@ def pane(page, key):
 
 
 def plotted(page, key):
-    """What the chart library was given: for each line, its [step, value] pairs."""
+    """Return the [step, value] pairs of each line that a metric's chart draws."""
     chart = pane(page, key).locator("line-chart")
     chart.scroll_into_view_if_needed()
-    expect(chart.locator("canvas")).to_be_visible()
-    places, *columns = chart.evaluate("chart => chart.plot.data")
-    return [[[x, y] for x, y in zip(places, line, strict=True) if y is not None] for line in columns[3::4]]
+    expect(chart.locator("svg")).to_be_visible()
+    page.wait_for_function("chart => chart.isNearWindow", arg=chart.element_handle())
+    drawn = chart.evaluate("chart => chart.drawnLines")
+    return [[[x, y] for x, y in zip(line["x"], line["y"], strict=True)] for line in drawn]
 
 
 def recorded(run, key):
+    """Return the [step, value] pairs of a metric in `metrics.jsonl`."""
     return [[line["step"], line[key]] for line in lines(run, "metrics") if key in line]
 
 
 def listed(page):
+    """Return the ids in the table of episodes."""
     return page.locator("table.episodes tbody a").evaluate_all("links => links.map(link => link.title)")
 
 
@@ -104,7 +107,7 @@ def test_metrics_have_a_pane_each_and_filter_fold_smooth_and_zoom(page, outputs)
     page.get_by_role("button", name="optim").click()
     expect(page.locator(".pane")).to_have_count(1)
     assert plotted(page, "reward/mean") == [recorded(outputs / "fast", "reward/mean")]
-    box = page.locator(".u-over").bounding_box()
+    box = page.locator(".plot-area").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 1.5 / 7, box["y"] + 50)
     page.mouse.down()
     page.mouse.move(box["x"] + box["width"] * 3.5 / 7, box["y"] + 50, steps=3)
@@ -112,11 +115,42 @@ def test_metrics_have_a_pane_each_and_filter_fold_smooth_and_zoom(page, outputs)
     expect(page.get_by_label("step max")).to_have_value("5")
     assert plotted(page, "reward/mean") == [recorded(outputs / "fast", "reward/mean")[1:5]]
     page.get_by_label("Smoothing").fill("0.5")
-    page.wait_for_function("() => document.querySelector('line-chart').shown.smoothing === 0.5")
+    page.wait_for_function("() => document.querySelector('line-chart').spec.smoothing === 0.5")
     first, second, third = (value for _, value in recorded(outputs / "fast", "reward/mean")[1:4])
     assert plotted(page, "reward/mean")[0][2][1] == pytest.approx((first / 4 + second / 2 + third) / 1.75)
     page.get_by_label("keys").fill("(")
     expect(page.locator(".empty")).to_have_text("That is not a regular expression.")
+
+
+def test_a_chart_draws_its_axes_band_and_tooltip_where_the_data_says(page, copied):
+    scores = {0: (0.2, 0.1, 0.4), 10: (0.5, None, None), 20: (0.8, 0.6, 0.9)}
+    keys = ("eval/held/reward", "eval/held/interval/low", "eval/held/interval/high")
+    history = [{"step": step, "time": 0} | dict(zip(keys, values, strict=True)) for step, values in scores.items()]
+    (copied / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in history))
+    page.goto("#/overview?run=copy")
+    chart = pane(page, "eval/held/reward")
+    expect(chart.locator(".x-label")).to_have_text(["0", "10", "20"])
+    expect(chart.locator(".y-label")).to_have_text(["0.2", "0.4", "0.6", "0.8"])
+
+    def pixels(selector, attribute):
+        return chart.locator(selector).evaluate_all("(nodes, name) => nodes.map(n => +n.getAttribute(name))", attribute)
+
+    def points(selector):
+        return chart.locator(selector).evaluate("node => [...node.points].flatMap(point => [point.x, point.y])")
+
+    left, middle, right = pixels(".x-label", "x")
+    bottom, *_, top = pixels(".grid", "y1")
+    assert top < bottom
+
+    def y(value):
+        return bottom + (value - 0.2) / (0.8 - 0.2) * (top - bottom)
+
+    assert points(".series") == pytest.approx([left, y(0.2), middle, y(0.5), right, y(0.8)], abs=0.01)
+    assert points(".band") == pytest.approx([left, y(0.4), right, y(0.9), right, y(0.6), left, y(0.1)], abs=0.01)
+    chart.locator(".plot-area").hover(position={"x": right - 10, "y": 50})
+    expect(chart.locator(".tooltip > div")).to_have_text(["step 20", "0.8 [0.6, 0.9]"])
+    page.mouse.move(0, 0)
+    expect(chart.locator(".tooltip")).to_have_count(0)
 
 
 def test_one_filter_serves_every_view_and_the_keyboard_walks_it(page, outputs):
@@ -169,6 +203,7 @@ def test_a_permanent_url_works_behind_a_prefix_and_shows_the_group_and_tokens(pa
 
 
 def show(page, task):
+    """Open the first episode of one of the showcase's tasks."""
     page.goto(f"#/episode?run=show&id=eval-show-0-{showcase.TASKS.index(task)}-0")
     expect(page.locator("dd", has_text=re.compile(f"^{task}$"))).to_be_visible()
 
@@ -209,9 +244,11 @@ def test_what_a_model_wrote_is_shown_as_text(page):
 
 
 def test_a_live_run_updates_in_place_and_a_rewind_is_followed(page, outputs, model_folder, tmp_path):
-    (gate := tmp_path / "gate").write_text("12")
+    gate = tmp_path / "gate"
+    gate.write_text("12")
     gated = {"name": "gated", "env": {"id": f"{showcase.__file__}:gated", "args": {"file": str(gate)}}}
-    config, run = rl_config(model_folder, outputs, [gated], "live", max_steps=8, ckpt={"interval": 3}), outputs / "live"
+    config = rl_config(model_folder, outputs, [gated], "live", max_steps=8, ckpt={"interval": 3})
+    run = outputs / "live"
     (tmp_path / "rl.json").write_text(json.dumps(config))
     command = [sys.executable, "-m", "ramet", "rl", "@", tmp_path / "rl.json"]
     with subprocess.Popen(command) as launcher:
@@ -244,33 +281,34 @@ def test_a_live_run_updates_in_place_and_a_rewind_is_followed(page, outputs, mod
 
 @pytest.fixture
 def copied(outputs):
+    """A copy of the run "fast", named "copy", which a test may change."""
     yield shutil.copytree(outputs / "fast", outputs / "copy", ignore=shutil.ignore_patterns("checkpoints", "model"))
     shutil.rmtree(outputs / "copy")
 
 
-def ask(address, route, **query):
+def get_api(address, route, **query):
     return httpx.get(f"{address}api/{route}", params=query, trust_env=False)
 
 
-def test_half_a_line_waits_and_a_damaged_one_is_counted(address, copied):
+def test_a_half_written_line_is_read_later_and_a_damaged_one_is_counted(address, copied):
     whole = (copied / "episodes.jsonl").read_bytes()
     (copied / "episodes.jsonl").write_bytes(whole[:-100])
-    assert ask(address, "episodes", run="copy").json()["count"] == 75
+    assert get_api(address, "episodes", run="copy").json()["count"] == 75
     with (copied / "episodes.jsonl").open("ab") as file:
         file.write(whole[-100:] + b'not JSON\n[]\n{"id": 3}\n')
-    assert ask(address, "episodes", run="copy").json()["count"] == 76
-    assert ask(address, "run", run="copy").json()["findings"][-1]["text"].endswith("left out: 3.")
+    assert get_api(address, "episodes", run="copy").json()["count"] == 76
+    assert get_api(address, "run", run="copy").json()["findings"][-1]["text"].endswith("left out: 3.")
     (copied / "episodes.jsonl").write_bytes(whole.replace(b'"letters"', b'"LETTERS"').replace(b'"held"', b'"HELD"') * 2)
-    assert ask(address, "episodes", run="copy").json()["words"]["source"] == ["HELD", "LETTERS"]
+    assert get_api(address, "episodes", run="copy").json()["categories"]["source"] == ["HELD", "LETTERS"]
 
 
 def test_a_long_series_keeps_its_spike(address, copied):
     values = [1000.0 if step == 777 else step % 10 for step in range(5000)]
     text = "".join(json.dumps({"step": step, "time": 0, "x": value}) + "\n" for step, value in enumerate(values))
     (copied / "metrics.jsonl").write_text(text)
-    while ask(address, "run", run="copy").json()["indexed"] < 1:
+    while get_api(address, "run", run="copy").json()["indexed"] < 1:
         pass
-    answer = ask(address, "series", run="copy", key="x")
+    answer = get_api(address, "series", run="copy", key="x")
     series = answer.json()["x"]
     assert len(series["x"]) == 500 and max(series["high"]) == 1000 and series["y"][0] == 4.5
     assert answer.headers["content-encoding"] == "gzip"
@@ -286,26 +324,26 @@ def test_a_long_series_keeps_its_spike(address, copied):
         ("The trainer waits for the sampler", {"time/wait": 9, "time/train": 1, "time/sampler_idle": 0}),
     ],
 )
-def test_a_turn_for_the_worse_is_named(address, copied, title, late):
+def test_a_metric_that_gets_worse_gives_a_finding(address, copied, title, late):
     def titles(change):
         history = [
             line | {"time/wait": 1, "time/train": 9} | (change if line["step"] > 4 else {}) for line in steps(copied)
         ]
         (copied / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in history))
-        return [finding["title"] for finding in ask(address, "run", run="copy").json()["findings"]]
+        return [finding["title"] for finding in get_api(address, "run", run="copy").json()["findings"]]
 
     assert title not in titles({}) and title in titles(late)
 
 
 def test_a_run_whose_launcher_was_killed_is_not_shown_as_running(address, copied):
     (copied / "run.json").write_text((copied / "run.json").read_text().replace('"done"', '"running"'))
-    assert ask(address, "run", run="copy").json()["status"] == "running"
+    assert get_api(address, "run", run="copy").json()["status"] == "running"
     for file in copied.iterdir():
         os.utime(file, (time.time() - 600,) * 2)
-    assert ask(address, "run", run="copy").json()["status"] == "lost"
+    assert get_api(address, "run", run="copy").json()["status"] == "lost"
 
 
-def test_it_is_on_loopback_and_checks_the_host(address):
+def test_the_server_listens_on_loopback_and_checks_the_host_header(address):
     assert urlsplit(address).hostname == "127.0.0.1"
     codes = {"localhost:80": 200, "[::1]:80": 200, "proxy.example": 200, "other.example": 403, "127.0.0.1.example": 403}
     for host, code in codes.items():
@@ -319,10 +357,12 @@ def test_nothing_outside_the_folder_is_served(address, outputs, copied, tmp_path
         (copied / name).unlink()
         (copied / name).symlink_to(outside / name)
     (copied / "link").symlink_to(outside)
-    described = ask(address, "run", run="copy").json()
-    assert described["config"] == described["keys"] == {} and ask(address, "episodes", run="copy").json()["rows"] == []
+    described = get_api(address, "run", run="copy").json()
+    assert (
+        described["config"] == described["keys"] == {} and get_api(address, "episodes", run="copy").json()["rows"] == []
+    )
     for name in (str(outside), os.path.relpath(outside, outputs), "copy/link", "\0"):
-        assert ask(address, "run", run=name).status_code == 404
+        assert get_api(address, "run", run=name).status_code == 404
     for path in ("/static/../app.py", "/static/..%2fapp.py", "/fast/config.json", "/static/__init__.py"):
         connection = http.client.HTTPConnection(urlsplit(address).netloc)  # which sends a path as it is given
         connection.request("GET", path)

@@ -1,6 +1,7 @@
-"""The one filter of episodes, as every view sends it.
+"""Filters, sorts and searches a run's `episodes.jsonl` without holding the episodes in memory.
 
-`episodes.jsonl` as a row of numbers per episode. The episodes themselves stay in the file.
+The file can have gigabytes. `EpisodeIndex` keeps one fixed-size row of numbers for each episode, in a NumPy structured
+array, and reads an episode from the file only when the page shows it. Episodes are referred to by their row numbers.
 """
 
 import json
@@ -9,21 +10,33 @@ import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from ramet.dashboard.files import SLICE_SECONDS, Folder, LineIndex, parse
+from ramet.dashboard.files import READ_BUDGET_SECONDS, Folder, LineIndex, parse_object
 from ramet.monitor.intervals import Interval, RewardRange
 from ramet.monitor.scores import Scoreboard
 from ramet.records import Ints
 from ramet.rundir.episode_records import EpisodeRecord, sampled_tokens
 
-_SEARCHED = "id", "task_id", "messages", "error", "cause", "info"
+MAX_CACHED_SEARCHES = 4
+
+_SEARCHED_FIELDS = ("id", "task_id", "messages", "error", "cause", "info")
+_UNSEARCHED_KEYS = ("role", "type", "image_url")
+
+# The columns of a row. A string is stored as its hash, and a missing number as NaN.
+_CATEGORIES = ("kind", "source", "outcome")
+_INTEGER_COLUMNS = ("offset", "length", "id", "group_id", "step", *_CATEGORIES)
+_FLOAT_COLUMNS = ("reward", "advantage", "tokens", "seconds")
+_ROW_DTYPE = np.dtype([(name, "<i8") for name in _INTEGER_COLUMNS] + [(name, "<f8") for name in _FLOAT_COLUMNS])
+_ROW_STRUCT = struct.Struct(f"<{len(_INTEGER_COLUMNS)}q{len(_FLOAT_COLUMNS)}d")
 
 
-class Filter(BaseModel):
+class EpisodeFilter(BaseModel):
+    """The filter and the sort order that the page sends with every request. An empty string matches everything."""
+
     kind: str = ""
     source: str = ""
     outcome: str = ""
@@ -32,149 +45,186 @@ class Filter(BaseModel):
     reward_min: float = -math.inf
     reward_max: float = math.inf
     text: str = ""
+    """Text that the episode must contain, in upper or lower case."""
     sort: str = Field("-step", pattern="^-?(step|reward|advantage|tokens|seconds)$")
+    """The column to sort by, with a leading minus for descending order."""
     upto: NonNegativeInt | None = None
-    """Only the first so many episodes of the file, so that pages do not shift while it grows."""
+    """Consider only this many episodes from the start of the file, so that pages do not shift while the file grows."""
 
     @property
-    def ranges(self) -> dict[str, tuple[float, float]]:
+    def ranges(self) -> dict[str, Interval]:
+        """The limits on the step and on the reward, for each of the two that has any."""
         ranges = {"step": (self.step_min, self.step_max), "reward": (self.reward_min, self.reward_max)}
-        return {name: ends for name, ends in ranges.items() if ends != (-math.inf, math.inf)}
+        return {name: limits for name, limits in ranges.items() if limits != (-math.inf, math.inf)}
 
-    def admits_running(self, record: EpisodeRecord) -> bool:
-        """Such an episode has no step and no reward yet."""
-        words = all(getattr(self, name) in ("", record[name]) for name in ("kind", "source", "outcome"))
-        return words and not self.ranges and holds_text(record, self.text.lower())
-
-
-def holds_text(record: EpisodeRecord, lower_case: str) -> bool:
-    return any(lower_case in text.lower() for text in _texts([record.get(field) for field in _SEARCHED]))
+    def matches_running(self, record: EpisodeRecord) -> bool:
+        """Return whether a running episode passes. It has no step or reward yet, so it is outside any range."""
+        matches_categories = all(getattr(self, name) in ("", record[name]) for name in _CATEGORIES)
+        return matches_categories and not self.ranges and _contains_text(record, self.text.lower())
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from _texts([item for key, item in value.items() if key not in ("role", "type", "image_url")])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif value is not None:
-        yield str(value)
+class Selection(NamedTuple):
+    """The episodes that pass a filter."""
 
-
-_WHOLE, _REAL = ("offset", "length", "id", "group_id", "step"), ("reward", "advantage", "tokens", "seconds")
-_WORDS = "kind", "source", "outcome"
-_ROW = np.dtype([*((name, "<i8") for name in _WHOLE + _WORDS), *((name, "<f8") for name in _REAL)])
-_PACKED = struct.Struct(f"<{len(_WHOLE + _WORDS)}q{len(_REAL)}d")
-SEARCHES_KEPT = 4
+    rows: Ints
+    """Their row numbers, in the filter's order."""
+    indexed_share: float
+    """The share of the file that has been indexed and searched. While it is below 1, more episodes may follow."""
 
 
 class EpisodeIndex(LineIndex):
-    """An episode's number is its place in the file. Texts are held as their hashes."""
+    """The index of `episodes.jsonl`. With `scored`, the whole file is one evaluation, and is also scored by source."""
 
     def __init__(self, folder: Folder, scored: bool) -> None:
-        """With `scored`, the whole file is one evaluation."""
         self._scored = scored
         super().__init__(folder, "episodes.jsonl")
 
     def _clear(self) -> None:
-        self._packed = bytearray()
-        self._table = np.empty(0, _ROW)
-        self._searches: dict[str, bytearray] = {}  # by text: whether each episode so far holds it
-        self._words: dict[str, set[str]] = {name: set() for name in _WORDS}
-        self.boards: defaultdict[str, Scoreboard] = defaultdict(Scoreboard)
+        self.scoreboards: defaultdict[str, Scoreboard] = defaultdict(Scoreboard)
+        self._table = np.empty(0, _ROW_DTYPE)
+        self._new_rows = bytearray()  # Rows gather here, since appending each to the array would copy it every time.
+        self._categories: dict[str, set[str]] = {name: set() for name in _CATEGORIES}
+        self._searches: dict[str, bytearray] = {}
+        """For each recently searched text, a flag for each episode searched so far. The latest search comes last."""
 
     def _add(self, record: EpisodeRecord, offset: int, length: int) -> None:
-        whole = offset, length, hash(record["id"]), hash(record["group_id"]), int(record["step"])
-        reals = record["reward"], record["advantage"], sampled_tokens(record), record["seconds"]
-        words = [str(record[name]) for name in _WORDS]
-        row = _PACKED.pack(*whole, *map(hash, words), *(np.nan if real is None else float(real) for real in reals))
+        categories = [str(record[name]) for name in _CATEGORIES]
+        integers = [offset, length, hash(record["id"]), hash(record["group_id"]), int(record["step"])]
+        integers += map(hash, categories)
+        numbers = [record["reward"], record["advantage"], sampled_tokens(record), record["seconds"]]
+        floats = [np.nan if number is None else float(number) for number in numbers]
+        row = _ROW_STRUCT.pack(*integers, *floats)
+
         if self._scored:
-            self.boards[record["source"]].add(record)
-        self._packed += row
-        for name, word in zip(_WORDS, words, strict=True):
-            self._words[name].add(word)
+            self.scoreboards[record["source"]].add(record)
+        self._new_rows += row
+        for name, value in zip(_CATEGORIES, categories, strict=True):
+            self._categories[name].add(value)
 
     @property
     def table(self) -> np.ndarray:
-        if self._packed:
-            self._table, self._packed = np.append(self._table, np.frombuffer(self._packed, _ROW)), bytearray()
+        """The structured array with a row for each episode, in the order of the file."""
+        if self._new_rows:
+            self._table = np.append(self._table, np.frombuffer(self._new_rows, _ROW_DTYPE))
+            self._new_rows = bytearray()
         return self._table
 
     @property
-    def words(self) -> dict[str, list[str]]:
-        """The kinds, sources and outcomes that occur."""
-        return {name: sorted(words) for name, words in self._words.items()}
+    def categories(self) -> dict[str, list[str]]:
+        """The values of `kind`, `source` and `outcome` that occur, for the page's menus."""
+        return {name: sorted(values) for name, values in self._categories.items()}
 
-    def numbers(self, field: str, text: str) -> list[int]:
-        return np.flatnonzero(self.table[field] == hash(text)).tolist()
+    def find_rows(self, column: str, value: str) -> list[int]:
+        """Return the numbers of the rows that have this string in a column such as `id`."""
+        return np.flatnonzero(self.table[column] == hash(value)).tolist()
 
-    def read(self, numbers: Iterable[int]) -> list[EpisodeRecord]:
-        """Without those that a rewind has just taken away."""
-        return [record for line in self._lines(numbers) if (record := parse(line)) and "turns" in record]
+    def read(self, rows: Iterable[int]) -> list[EpisodeRecord]:
+        """Read episodes from the file. Any that a resume has removed since the index was updated are left out."""
+        records = map(parse_object, self._read_lines(rows))
+        return [record for record in records if "turns" in record]
 
-    def select(self, wanted: Filter) -> tuple[Ints, float]:
-        """The numbers in the filter's order, and the share of the episodes that have been searched for its text."""
-        table = self.table[: wanted.upto]
-        passing, searched = np.ones(len(table), bool), 1.0
-        for name in _WORDS:
-            if word := getattr(wanted, name):
-                passing &= table[name] == hash(word)
-        for name, (low, high) in wanted.ranges.items():
-            passing &= (low <= table[name]) & (table[name] <= high)
-        if wanted.text and len(table):
-            found = np.array(self._search(wanted.text.lower()), bool)[: len(table)]
-            passing &= np.pad(found, (0, len(table) - len(found)))
-            searched = len(found) / len(table)
-        numbers = np.flatnonzero(passing)[::-1]
-        keys = table[wanted.sort.lstrip("-")][numbers] * (-1 if wanted.sort.startswith("-") else 1)
-        return numbers[np.argsort(keys, kind="stable")], searched
+    def select(self, episode_filter: EpisodeFilter) -> Selection:
+        """Return the episodes that pass the filter, in its order. Among equal ones, the latest comes first."""
+        table = self.table[: episode_filter.upto]
+        passes = np.ones(len(table), bool)
+        for name in _CATEGORIES:
+            value = getattr(episode_filter, name)
+            if value:
+                passes &= table[name] == hash(value)
+        for name, (low, high) in episode_filter.ranges.items():
+            passes &= (low <= table[name]) & (table[name] <= high)
 
-    def mean_reward(self, numbers: Ints) -> Interval | None:
-        """Return the bounds of these episodes' mean reward, in which those that have none count as in a score."""
+        searched_share = 1.0
+        if episode_filter.text and len(table):
+            has_text = np.array(self._search(episode_filter.text.lower()), bool)[: len(table)]
+            passes &= np.pad(has_text, (0, len(table) - len(has_text)))
+            searched_share = len(has_text) / len(table)
+
+        rows = np.flatnonzero(passes)[::-1]
+        sort_keys = table[episode_filter.sort.removeprefix("-")][rows]
+        if episode_filter.sort.startswith("-"):
+            sort_keys = -sort_keys
+        return Selection(rows[np.argsort(sort_keys, kind="stable")], min(self.indexed_share, searched_share))
+
+    def mean_reward(self, rows: Ints) -> Interval | None:
+        """Return the bounds of these episodes' mean reward, or None if there are no rows or the run has no reward.
+
+        As in `Scoreboard`, an episode without a reward counts as the lowest reward of its source, except that an error
+        counts as the highest in the upper bound.
+        """
         table = self.table
-        finished = table["outcome"] == hash("ok")
-        if not (len(numbers) and finished.any()):
+        is_finished = table["outcome"] == hash("ok")
+        is_error = table["outcome"] == hash("error")
+        if not (len(rows) and is_finished.any()):
             return None
         lows = table["reward"].copy()
         highs = lows.copy()
         for source in np.unique(table["source"]):
-            own = table["source"] == source
-            rewards = table["reward"][own & finished]
-            seen = RewardRange(rewards.min(initial=np.inf), rewards.max(initial=-np.inf))
-            lows[own & ~finished] = highs[own & ~finished] = seen.floor
-            highs[own & (table["outcome"] == hash("error"))] = seen.ceiling
-        return lows[numbers].mean(), highs[numbers].mean()
+            in_source = table["source"] == source
+            rewards = table["reward"][in_source & is_finished]
+            reward_range = RewardRange(rewards.min(initial=np.inf), rewards.max(initial=-np.inf))
+            lows[in_source & ~is_finished] = reward_range.floor
+            highs[in_source & ~is_finished] = reward_range.floor
+            highs[in_source & is_error] = reward_range.ceiling
+        return lows[rows].mean(), highs[rows].mean()
 
     def _search(self, text: str) -> bytearray:
-        found = self._searches[text] = self._searches.pop(text, bytearray())
-        if len(self._searches) > SEARCHES_KEPT:
-            del self._searches[next(iter(self._searches))]
-        # Most lines can be ruled out unparsed. Bytes change case only within ASCII.
-        written = json.dumps(text)[1:-1].encode() if text.isascii() else b""
-        deadline = time.monotonic() + SLICE_SECONDS
-        for line in self._lines(range(len(found), len(self.table))):
-            found.append(written in line.lower() and holds_text(parse(line) or {}, text))
+        """Go on searching for lower-case text, within the time budget. Return a flag for each row searched so far."""
+        flags = self._searches.pop(text, bytearray())
+        self._searches[text] = flags
+        if len(self._searches) > MAX_CACHED_SEARCHES:
+            oldest = next(iter(self._searches))
+            del self._searches[oldest]
+
+        # Most lines can be ruled out without parsing them. That needs ASCII, since `bytes.lower` changes nothing else.
+        text_in_json = json.dumps(text)[1:-1].encode() if text.isascii() else b""
+        deadline = time.monotonic() + READ_BUDGET_SECONDS
+        for line in self._read_lines(range(len(flags), len(self.table))):
+            flags.append(text_in_json in line.lower() and _contains_text(parse_object(line), text))
             if time.monotonic() > deadline:
                 break
-        return found
+        return flags
 
-    def _lines(self, numbers: Iterable[int]) -> Iterator[bytes]:
-        offsets, lengths = self.table["offset"], self.table["length"]
-        if len(offsets):
-            with self._folder.open(self._name) as file:
-                for number in numbers:
-                    file.seek(offsets[number])
-                    yield file.read(lengths[number])
+    def _read_lines(self, rows: Iterable[int]) -> Iterator[bytes]:
+        if not len(self.table):
+            return  # The file may not exist.
+        offsets = self.table["offset"]
+        lengths = self.table["length"]
+        with self._folder.open(self._name) as file:
+            for row in rows:
+                file.seek(offsets[row])
+                yield file.read(lengths[row])
 
 
-def spread(rewards: np.ndarray, bins: int = 20) -> list[dict[str, Any]]:
-    """A histogram. A few distinct rewards get a bar each."""
+def reward_histogram(rewards: np.ndarray, bins: int = 20) -> list[dict[str, Any]]:
+    """Return bars with a `low`, a `high` and a `count`. If there are few distinct rewards, each gets its own bar."""
     values, counts = np.unique(rewards[np.isfinite(rewards)], return_counts=True)
-    lows = highs = values
+    lows = values
+    highs = values
     if len(values) > bins:
         edges = np.linspace(values[0], values[-1], bins + 1)
-        counts, lows, highs = np.histogram(values, edges, weights=counts)[0], edges[:-1], edges[1:]
+        counts, _ = np.histogram(values, edges, weights=counts)
+        lows = edges[:-1]
+        highs = edges[1:]
     return [
         {"low": low, "high": high, "count": count}
         for low, high, count in zip(lows.tolist(), highs.tolist(), counts.tolist(), strict=True)
     ]
+
+
+def _contains_text(record: EpisodeRecord, lower_case_text: str) -> bool:
+    fields = [record.get(field) for field in _SEARCHED_FIELDS]
+    return any(lower_case_text in text.lower() for text in _leaf_texts(fields))
+
+
+def _leaf_texts(value: Any) -> Iterator[str]:
+    """Yield the strings and numbers in a JSON value as text, without the keys and without a message's structure."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in _UNSEARCHED_KEYS:
+                yield from _leaf_texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaf_texts(item)
+    elif value is not None:
+        yield str(value)

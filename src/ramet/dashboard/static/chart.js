@@ -1,126 +1,268 @@
-// <line-chart>, on uPlot. Its `spec` is {lines: [{label, color, x, y, low, high}], gauge, smoothing, zoom}.
+// The <line-chart> element, which draws lines as SVG. Hovering shows their values, and dragging selects steps.
+//
+// A view sets the element's `spec` to an object with:
+//   lines      each with `label`, `color`, and arrays `x` and `y`. Optional arrays `low` and `high` give a band around
+//              the line, and `sparse` exempts the line from smoothing.
+//   gauge      whether x is the run's age in seconds. Otherwise it is the step.
+//   smoothing  the weight of an exponential moving average, from 0 (none) to below 1
+//   onZoom     a function that gets the first and the last step of a selection
+//
+// The server sends at most 500 points for a line, which is few enough for SVG. The styles are in page.css.
 
 import { h, patch } from "./dom.js";
-import { duration, number, swatch } from "./format.js";
+import { formatDuration, formatNumber, swatch } from "./format.js";
 
-const PARTS = 4; // of each line: its upper and lower edge, the raw values, and the smoothed ones
-const STEPS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((first) => first * 10 ** power));
-const SECONDS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 432000, 864000, 8640000];
-const dark = matchMedia("(prefers-color-scheme: dark)");
+// These sizes are in pixels. The margins hold the labels of the axes.
+const MARGIN = { top: 8, right: 14, bottom: 24, left: 48 };
+const MIN_X_TICK_SPACING = 60;
+const MIN_Y_TICK_SPACING = 26;
+const MIN_SELECTION_WIDTH = 8;
 
-// A page may have hundreds of charts, so each is drawn only while it is near the window.
-const nearby = new IntersectionObserver(
-  (entries) => entries.forEach(({ target, isIntersecting }) => Object.assign(target, { near: isIntersecting }).draw()),
+/** A line with at most this many points gets a dot at each. */
+const MAX_DOTS = 12;
+/** The distances between ticks that look round on a time axis, in seconds. */
+const TIME_INTERVALS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 432000, 864000];
+
+// A page may have hundreds of charts, so each is drawn only while it is in or near the window.
+const visibilityObserver = new IntersectionObserver(
+  (entries) => {
+    for (const { target, isIntersecting } of entries) {
+      target.isNearWindow = isIntersecting;
+      target.draw();
+    }
+  },
   { rootMargin: "300px" },
 );
-const resized = new ResizeObserver((entries) => entries.forEach(({ target }) => target.draw()));
-dark.addEventListener("change", () => document.querySelectorAll("line-chart").forEach((chart) => chart.draw()));
-
-/** An exponential moving average, without the pull towards zero at its start. */
-export function smoothed(values, weight) {
-  let total = 0;
-  let mass = 0;
-  return values.map((value) => (total = weight * total + value) / (mass = weight * mass + 1));
-}
+const sizeObserver = new ResizeObserver((entries) => entries.forEach(({ target }) => target.draw()));
 
 class LineChart extends HTMLElement {
+  isNearWindow = false;
+  /** The lines as they were last drawn: those of `spec`, after smoothing. */
+  drawnLines = [];
+  #spec = null;
+  #xScale = null;
+  /** The pointer's position and the start of a drag, in pixels from the left of the plot area, or null. */
+  #pointer = null;
+  #dragStart = null;
+
   connectedCallback() {
-    nearby.observe(this);
-    resized.observe(this);
+    visibilityObserver.observe(this);
+    sizeObserver.observe(this);
   }
 
   disconnectedCallback() {
-    nearby.unobserve(this);
-    resized.unobserve(this);
-    this.plot?.destroy();
-    this.plot = this.look = null;
+    visibilityObserver.unobserve(this);
+    sizeObserver.unobserve(this);
+  }
+
+  get spec() {
+    return this.#spec;
   }
 
   set spec(spec) {
-    this.shown = spec;
+    this.#spec = spec;
     this.draw();
   }
 
   draw() {
-    if (!this.near || !this.shown || !this.clientWidth) return;
-    const { lines, smoothing } = this.shown;
-    const tables = lines.map(({ x, y, low, high, sparse }) => {
-      const none = x.map(() => null);
-      const smooths = smoothing > 0 && !sparse;
-      return [x, high ?? none, low ?? none, smooths ? y : none, smooths ? smoothed(y, smoothing) : y];
-    });
-    const data = tables.length > 1 ? uPlot.join(tables) : tables[0];
-    const kinds = lines.map((line) => [line.label, line.color, line.x.length <= 12]);
-    const look = JSON.stringify([kinds, dark.matches, this.clientWidth]);
-    if (look === this.look) return this.plot.setData(data);
-    this.plot?.destroy();
-    this.look = look;
-    this.plot = new uPlot(this.options(), data, this);
-    this.tip = this.plot.over.appendChild(Object.assign(document.createElement("div"), { className: "tip" }));
-  }
+    if (!this.isNearWindow || !this.#spec || !this.clientWidth) return;
+    const width = this.clientWidth - MARGIN.left - MARGIN.right;
+    const height = this.clientHeight - MARGIN.top - MARGIN.bottom;
+    const lines = this.#spec.lines.map((line) => smooth(line, this.#spec.smoothing));
+    const xScale = new Scale(xRange(lines), 0, width);
+    const yScale = new Scale(yRange(lines), height, 0);
+    this.drawnLines = lines;
+    this.#xScale = xScale;
 
-  options() {
-    const { lines, gauge } = this.shown;
-    const css = (name) => getComputedStyle(this).getPropertyValue(name).trim();
-    const axis = { stroke: css("--muted"), font: `11px ${css("--sans")}`, ticks: { show: false }, gap: 4 };
-    const grid = { stroke: css("--grid"), width: 1 };
-    const plain = { spanGaps: true, points: { show: false } };
-    return {
-      width: this.clientWidth,
-      height: this.clientHeight,
-      padding: [8, 14, 0, 0],
-      legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { x: !gauge, setScale: false } },
-      scales: {
-        x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) },
-        y: { range: (_, low, high) => padded(low ?? 0, high ?? 0) },
-      },
-      axes: [
-        { ...axis, size: 24, grid: { show: false }, incrs: gauge ? SECONDS : STEPS, values: ticks(gauge), space: 60 },
-        { ...axis, size: 48, grid, space: 26, values: (_, values) => values.map((value) => number(value, 4)) },
-      ],
-      series: [
-        {},
-        ...lines.flatMap(({ color, x }) => [
-          { ...plain, stroke: "transparent" },
-          { ...plain, stroke: "transparent" },
-          { ...plain, stroke: `${css(color)}40`, width: 1 },
-          { ...plain, stroke: css(color), width: 1.75, points: { show: x.length <= 12, size: 5, fill: css(color) } },
-        ]),
-      ],
-      bands: lines.map(({ color }, n) => ({ series: [PARTS * n + 1, PARTS * n + 2], fill: `${css(color)}24` })),
-      hooks: { setCursor: [(plot) => this.showTip(plot)], setSelect: [(plot) => this.zoomIn(plot)] },
+    const plot = h(
+      "svg",
+      { width, height },
+      yAxis(yScale, width),
+      xAxis(xScale, height, this.#spec.gauge),
+      lines.map((line) => drawLine(line, xScale, yScale)),
+    );
+    const area = {
+      style: `left: ${MARGIN.left}px; top: ${MARGIN.top}px; width: ${width}px; height: ${height}px`,
+      onpointermove: (event) => this.#movePointer(event),
+      onpointerleave: () => this.#removePointer(),
+      onpointercancel: () => this.#removePointer(),
+      onpointerdown: (event) => this.#startDrag(event),
+      onpointerup: () => this.#endDrag(),
     };
+    patch(this, [h("div.plot-area", area, plot, this.#pointerOverlay())]);
   }
 
-  showTip({ cursor, data, over }) {
-    if (!this.tip) return;
-    if (cursor.idx == null) return patch(this.tip, []);
-    const at = data[0][cursor.idx];
-    const rows = this.shown.lines
-      .map((line) => [line, line.x.indexOf(at)])
-      .filter(([, index]) => index >= 0)
-      .map(([{ label, color, y, low, high }, index]) => {
-        const range = low?.[index] != null && ` [${number(low[index])}, ${number(high[index])}]`;
-        return h("div", swatch(color), label, " ", h("b", number(y[index], 4)), range);
-      });
-    patch(this.tip, [h("div.muted", this.shown.gauge ? duration(at) : `step ${number(at)}`), rows]);
-    this.tip.classList.toggle("left", cursor.left > over.clientWidth / 2);
+  #movePointer(event) {
+    const { left, width } = event.currentTarget.getBoundingClientRect();
+    this.#pointer = Math.min(Math.max(event.clientX - left, 0), width);
+    this.draw();
   }
 
-  zoomIn(plot) {
-    const { left, width } = plot.select;
-    if (width < 8) return;
-    plot.setSelect({ width: 0, height: 0 }, false);
-    this.shown.zoom(Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x")));
+  #removePointer() {
+    this.#pointer = null;
+    this.#dragStart = null;
+    this.draw();
+  }
+
+  #startDrag(event) {
+    if (this.#spec.gauge || event.button !== 0) return; // A gauge has no steps to select.
+    this.#movePointer(event);
+    this.#dragStart = this.#pointer;
+    event.currentTarget.setPointerCapture(event.pointerId); // The drag goes on outside the chart.
+  }
+
+  #endDrag() {
+    const selection = this.#selection();
+    this.#dragStart = null;
+    this.draw();
+    if (!selection || selection.width < MIN_SELECTION_WIDTH) return;
+    const first = Math.floor(this.#xScale.toValue(selection.left));
+    const last = Math.ceil(this.#xScale.toValue(selection.left + selection.width));
+    this.#spec.onZoom(first, last);
+  }
+
+  /** Return the pixels that the reader is dragging across, or null. */
+  #selection() {
+    if (this.#dragStart == null) return null;
+    return { left: Math.min(this.#dragStart, this.#pointer), width: Math.abs(this.#pointer - this.#dragStart) };
+  }
+
+  /** Describe what follows the pointer: a vertical line, the selection, and a tooltip for the nearest point. */
+  #pointerOverlay() {
+    if (this.#pointer == null) return null;
+    const selection = this.#selection();
+    const x = nearestX(this.#spec.lines, this.#xScale.toValue(this.#pointer));
+    const side = this.#pointer > this.#xScale.length / 2 ? "left" : null; // The tooltip keeps away from the pointer.
+    return [
+      h("div.cursor", { style: `left: ${this.#pointer}px` }),
+      selection && h("div.selection", { style: `left: ${selection.left}px; width: ${selection.width}px` }),
+      x != null && h("div.tooltip", { class: side }, tooltipRows(this.#spec, x)),
+    ];
   }
 }
 
-const ticks = (gauge) => (_, values) => values.map((value) => (gauge ? duration(value) : number(value)));
+/** A linear map between a range of values and a range of pixels. */
+class Scale {
+  constructor([low, high], startPixel, endPixel) {
+    this.low = low;
+    this.high = high;
+    this.startPixel = startPixel;
+    this.pixelsPerUnit = (endPixel - startPixel) / (high - low);
+    this.length = Math.abs(endPixel - startPixel);
+  }
 
-function padded(low, high) {
-  const margin = high - low > 1e-9 * Math.abs(high) ? 0.08 * (high - low) : 0.1 * Math.abs(high) || 1;
-  return [low >= 0 ? Math.max(0, low - margin) : low - margin, high + margin];
+  toPixel(value) {
+    return this.startPixel + (value - this.low) * this.pixelsPerUnit;
+  }
+
+  toValue(pixel) {
+    return this.low + (pixel - this.startPixel) / this.pixelsPerUnit;
+  }
+
+  /** Return the distance in values that spans this many pixels. */
+  distanceOf(pixels) {
+    return pixels / Math.abs(this.pixelsPerUnit);
+  }
+
+  /** Return the multiples of `interval` that lie in the range. */
+  ticks(interval) {
+    const first = Math.ceil(this.low / interval);
+    const count = Math.floor(this.high / interval) - first + 1;
+    return Array.from({ length: count }, (_, index) => (first + index) * interval);
+  }
+}
+
+/** Return a line whose `y` is an exponential moving average, and whose `raw` has the original values. */
+function smooth(line, weight) {
+  if (!(weight > 0) || line.sparse) return line;
+  let total = 0;
+  let totalWeight = 0; // Dividing by the weights so far keeps the start of the line from being pulled towards zero.
+  const y = line.y.map((value) => {
+    total = weight * total + value;
+    totalWeight = weight * totalWeight + 1;
+    return total / totalWeight;
+  });
+  return { ...line, y, raw: line.y };
+}
+
+function extent(values) {
+  return values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
+}
+
+function xRange(lines) {
+  const [low, high] = extent(lines.flatMap((line) => line.x));
+  return low === high ? [low - 1, high + 1] : [low, high];
+}
+
+/** Return a range that holds all lines and bands, with some padding. The padding never makes it negative. */
+function yRange(lines) {
+  const values = lines.flatMap((line) => [line.raw ?? line.y, line.low ?? [], line.high ?? []].flat());
+  const [low, high] = extent(values.filter((value) => value != null));
+  const isFlat = high - low <= 1e-9 * Math.abs(high);
+  const padding = isFlat ? 0.1 * Math.abs(high) || 1 : 0.08 * (high - low);
+  return [low >= 0 ? Math.max(0, low - padding) : low - padding, high + padding];
+}
+
+/** Return the smallest number that is at least `least`, and is a power of ten times one of `factors` or 10. */
+function roundInterval(least, factors) {
+  const power = 10 ** Math.floor(Math.log10(least));
+  return power * (factors.find((factor) => factor * power >= least) ?? 10);
+}
+
+function xAxis(scale, height, isTime) {
+  const least = Math.max(1, scale.distanceOf(MIN_X_TICK_SPACING));
+  let interval = roundInterval(least, [1, 2, 5]);
+  if (isTime) interval = TIME_INTERVALS.find((seconds) => seconds >= least) ?? interval;
+  return scale.ticks(interval).map((value) => {
+    const label = isTime ? formatDuration(value) : formatNumber(value);
+    return h("text.x-label", { x: scale.toPixel(value), y: height + 15 }, label);
+  });
+}
+
+function yAxis(scale, width) {
+  const interval = roundInterval(scale.distanceOf(MIN_Y_TICK_SPACING), [1, 2, 2.5, 5]);
+  return scale.ticks(interval).map((value) => {
+    const y = scale.toPixel(value);
+    return [h("line.grid", { x2: width, y1: y, y2: y }), h("text.y-label", { x: -4, y }, formatNumber(value, 4))];
+  });
+}
+
+function drawLine({ x, y, raw, low, high, color }, xScale, yScale) {
+  /** Return the pixels of the values that are not null. A band has no value at a step without an interval. */
+  function pixels(values) {
+    const points = x.map((xValue, index) => [xValue, values[index]]).filter(([, value]) => value != null);
+    return points.map(([xValue, value]) => [xScale.toPixel(xValue), yScale.toPixel(value)]);
+  }
+
+  const points = pixels(y);
+  return h(
+    "g",
+    { style: `color: ${color}` },
+    low && high && h("polygon.band", { points: [...pixels(high), ...pixels(low).reverse()].join(" ") }),
+    raw && h("polyline.raw", { points: pixels(raw).join(" ") }),
+    h("polyline.series", { points: points.join(" ") }),
+    points.length <= MAX_DOTS && points.map(([cx, cy]) => h("circle", { cx, cy, r: 2.5 })),
+  );
+}
+
+/** Return the x nearest to `target` at which some line has a point, or null if there are no points. */
+function nearestX(lines, target) {
+  let nearest = null;
+  for (const x of lines.flatMap((line) => line.x)) {
+    if (nearest == null || Math.abs(x - target) < Math.abs(nearest - target)) nearest = x;
+  }
+  return nearest;
+}
+
+/** Describe the unsmoothed value, and the band, of each line that has a point at `x`. */
+function tooltipRows({ lines, gauge }, x) {
+  const rows = lines.map((line) => {
+    const index = line.x.indexOf(x);
+    if (index < 0) return null;
+    const band = line.low?.[index] != null && ` [${formatNumber(line.low[index])}, ${formatNumber(line.high[index])}]`;
+    return h("div", swatch(line.color), line.label, " ", h("b", formatNumber(line.y[index], 4)), band);
+  });
+  return [h("div.muted", gauge ? formatDuration(x) : `step ${formatNumber(x)}`), rows];
 }
 
 customElements.define("line-chart", LineChart);

@@ -1,125 +1,150 @@
-// One episode, or its whole group side by side.
+// The view of one episode: its transcript beside its reward and other facts, or else its whole group side by side.
 
+import { fetchJson } from "./api.js";
 import { seatsOf } from "./branches.js";
 import { h } from "./dom.js";
 import { filterBar } from "./filter.js";
-import { badge, duration, flatten, number, score, sign, signed } from "./format.js";
-import { adjust, ask, filter, freshLink, go, link, param } from "./place.js";
+import { badge, flatten, formatDuration, formatNumber, formatScore, formatSigned, signClass } from "./format.js";
 import { conversation, transcript } from "./transcript.js";
-
-const flip = (name) => () => adjust({ [name]: param(name) ? null : 1 });
+import { currentFilter, freshLink, link, navigate, param, updateParams } from "./url.js";
 
 export async function episodeView([run]) {
   const id = param("id");
-  const found = await ask("episode", { run: run.name, id, ...filter() });
-  const { episode, group, previous, next, indexed } = found;
-  const open = (id) => () => id && go("episode", { id });
-  const keys = { Escape: () => go("episodes"), g: flip("group"), r: flip("hide_reasoning"), t: flip("tokens") };
-  Object.assign(keys, { j: open(next), ArrowRight: open(next), k: open(previous), ArrowLeft: open(previous) });
-  if (!episode) return { indexed, keys, page: h("p.empty", missing(id, run, indexed)) };
-  const permanent = freshLink("episode", { run: run.name, id });
+  const answer = await fetchJson("episode", { run: run.name, id, ...currentFilter() });
+  const { episode, group, indexed } = answer;
+  const shortcuts = shortcutsFor(answer);
+  if (!episode) return { page: h("p.empty", whyMissing(id, run, indexed)), shortcuts, indexed };
+
+  const permalink = h("a", { href: freshLink("episode", { run: run.name, id }), title: "The permanent link" }, id);
+  const body = param("group")
+    ? groupSideBySide(group, id)
+    : h("div.episode", { key: id }, h("div", transcript(episode)), sidebar(episode, group));
   const page = [
-    filterBar(found.words),
-    h(
-      "div.heading",
-      h("h1", h("a", { href: permanent, title: "The permanent link" }, id)),
-      badge(episode.outcome),
-      toolbar(found),
-    ),
+    filterBar(answer.categories),
+    h("div.heading", h("h1", permalink), badge(episode.outcome), toolbar(answer)),
     param("tokens") && h("p.scale.muted", "likely", h("i"), "unlikely (log p ≤ −6)"),
-    param("group")
-      ? sideBySide(group, id)
-      : h("div.episode", { key: id }, h("div", transcript(episode)), facts(episode, group)),
+    body,
   ];
-  return { indexed, keys, page };
+  return { page, shortcuts, indexed };
 }
 
-function missing(id, run, indexed) {
+function toggleParam(name) {
+  updateParams({ [name]: param(name) ? null : 1 });
+}
+
+function openEpisode(id) {
+  if (id) navigate("episode", { id });
+}
+
+function shortcutsFor({ previous, next }) {
+  return {
+    Escape: () => navigate("episodes"),
+    g: () => toggleParam("group"),
+    r: () => toggleParam("hide_reasoning"),
+    t: () => toggleParam("tokens"),
+    j: () => openEpisode(next),
+    ArrowRight: () => openEpisode(next),
+    k: () => openEpisode(previous),
+    ArrowLeft: () => openEpisode(previous),
+  };
+}
+
+function whyMissing(id, run, indexed) {
   if (indexed < 1) return `Looking for ${id}…`;
   if (run.status === "running") return `${id} is not recorded yet. An episode is written once its step is done.`;
   return `This run has no episode ${id}. A resume may have rewound it.`;
 }
 
-function toolbar({ previous, next, place, count }) {
-  const step = (id, label, key) => h("a.button", { key, href: id && link("episode", { id }) }, label, h("kbd", key));
-  const toggle = (name, label, key, on = Boolean(param(name))) =>
-    h("button", { key, onclick: flip(name), "aria-pressed": `${on}` }, label, h("kbd", key));
+function toolbar({ previous, next, position, count }) {
+  function toggleButton(name, label, key, isPressed) {
+    const props = { key, onclick: () => toggleParam(name), "aria-pressed": String(isPressed) };
+    return h("button", props, label, h("kbd", key));
+  }
+  function neighbourButton(id, label, key) {
+    return h("a.button", { key, href: id && link("episode", { id }) }, label, h("kbd", key));
+  }
   return h(
     "nav.toolbar",
-    toggle("group", "Group", "g"),
-    toggle("hide_reasoning", "Reasoning", "r", !param("hide_reasoning")),
-    toggle("tokens", "Log-probabilities", "t"),
+    toggleButton("group", "Group", "g", Boolean(param("group"))),
+    toggleButton("hide_reasoning", "Reasoning", "r", !param("hide_reasoning")),
+    toggleButton("tokens", "Log-probabilities", "t", Boolean(param("tokens"))),
     h(
       "span.field",
-      step(previous, "Previous", "k"),
-      place && h("span.muted", `${number(place)} of ${number(count)}`),
-      step(next, "Next", "j"),
+      neighbourButton(previous, "Previous", "k"),
+      position && h("span.muted", `${formatNumber(position)} of ${formatNumber(count)}`),
+      neighbourButton(next, "Next", "j"),
     ),
   );
 }
 
-function facts(episode, group) {
-  const named = (name) => Object.entries(episode[name] ?? {}).map(([key, value]) => [key, number(value)]);
-  const info = Object.keys(episode.info ?? {}).length ? flatten(episode.info) : [];
-  const rows = [
-    ["Reward", h("b", score(episode.reward))],
-    ["Advantage", h("b", { class: sign(episode.advantage) }, signed(episode.advantage))],
-    ...named("parts"),
-    ...named("metrics"),
-    ["Step", number(episode.step)],
+function advantageText(advantage) {
+  return h("b", { class: signClass(advantage) }, formatSigned(advantage));
+}
+
+/** Describe the facts of an episode, and a link to each episode of its group. */
+function sidebar(episode, group) {
+  const numbersIn = (table) => Object.entries(table ?? {}).map(([name, value]) => [name, formatNumber(value)]);
+  const hasInfo = Object.keys(episode.info ?? {}).length > 0;
+  const facts = [
+    ["Reward", h("b", formatScore(episode.reward))],
+    ["Advantage", advantageText(episode.advantage)],
+    ...numbersIn(episode.parts),
+    ...numbersIn(episode.metrics),
+    ["Step", formatNumber(episode.step)],
     ["Source", `${episode.source} (${episode.kind})`],
     ["Task", String(episode.task_id)],
     ["Versions", episode.versions.join(", ") || "–"],
-    ["Time", duration(episode.seconds)],
-    ...info,
+    ["Time", formatDuration(episode.seconds)],
+    ...(hasInfo ? flatten(episode.info) : []),
   ];
-  const siblings = group.map(({ id, reward, advantage, outcome }) => {
+  const definitions = facts.map(([name, value]) => [h("dt", name), h("dd", value)]);
+  const siblingLinks = group.map(({ id, reward, advantage, outcome }) => {
     const props = {
       key: id,
       href: link("episode", { id }),
-      class: sign(advantage),
+      class: signClass(advantage),
       "aria-current": id === episode.id && "true",
     };
-    return h("a.button", props, outcome === "ok" ? number(reward, 2) : outcome);
+    return h("a.button", props, outcome === "ok" ? formatNumber(reward, 2) : outcome);
   });
-  const list = h(
-    "dl",
-    rows.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  return h(
+    "aside.card",
+    h("dl", definitions),
+    group.length > 1 && [h("h4", "Rewards in its group"), h("div.siblings", siblingLinks)],
   );
-  return h("aside.card", list, group[1] && [h("h4", "Rewards in its group"), h("div.siblings", siblings)]);
 }
 
-function sideBySide(group, current) {
+/** Describe the group's common prompt once, and below it a card for each episode, with the best reward first. */
+function groupSideBySide(group, currentId) {
   const prompt = sharedPrompt(group);
-  const largest = Math.max(1e-12, ...group.map(({ advantage }) => Math.abs(advantage ?? 0)));
-  const ranked = [...group].sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
+  const largestAdvantage = Math.max(1e-12, ...group.map(({ advantage }) => Math.abs(advantage ?? 0)));
+  const rewardOf = (episode) => episode.reward ?? -Number.MAX_VALUE;
+  const ranked = [...group].sort((a, b) => rewardOf(b) - rewardOf(a));
   const cards = ranked.map((episode) => {
     const { id, reward, advantage } = episode;
     const header = h(
       "header",
       h("a", { href: link("episode", { id, group: null }) }, `#${id.split("-").at(-1)}`),
-      h("span", "reward ", h("b", score(reward))),
-      advantage != null && h("span", "advantage ", h("b", { class: sign(advantage) }, signed(advantage))),
+      h("span", "reward ", h("b", formatScore(reward))),
+      advantage != null && h("span", "advantage ", advantageText(advantage)),
     );
-    const bar = h(
-      "div.pull",
-      h("i", { class: sign(advantage), style: `width: ${(50 * Math.abs(advantage)) / largest}%` }),
-    );
-    return h(
-      "div.card.sibling",
-      { key: id, class: id === current && "current" },
-      header,
-      bar,
-      transcript(episode, prompt.length),
-    );
+    const barWidth = (50 * Math.abs(advantage)) / largestAdvantage; // The bar starts in the middle.
+    const bar = h("div.advantage-bar", h("i", { class: signClass(advantage), style: `width: ${barWidth}%` }));
+    const props = { key: id, class: id === currentId && "current" };
+    return h("div.card.sibling", props, header, bar, transcript(episode, prompt.length));
   });
-  return [conversation({ steps: prompt, shared: 0 }), h("div.group", cards)];
+  return [conversation({ entries: prompt, shared: 0 }), h("div.group", cards)];
 }
 
-/** The messages with which every conversation of the group opens. */
+/** Return the entries with which every conversation of the group starts, up to the first sampled reply. */
 function sharedPrompt(group) {
-  const [first = [], ...others] = group.flatMap(seatsOf).flatMap((seat) => seat.branches.map((branch) => branch.steps));
-  const same = (step, other) => other && !other.turn && JSON.stringify(step.message) === JSON.stringify(other.message);
-  const end = first.findIndex((step, n) => step.turn || !others.every((steps) => same(step, steps[n])));
+  const branches = group.flatMap(seatsOf).flatMap((seat) => seat.branches);
+  const [first = [], ...others] = branches.map((branch) => branch.entries);
+  function isShared(entry, index) {
+    const json = JSON.stringify(entry.message);
+    const matches = (other) => other && !other.turn && JSON.stringify(other.message) === json;
+    return !entry.turn && others.every((entries) => matches(entries[index]));
+  }
+  const end = first.findIndex((entry, index) => !isShared(entry, index));
   return end < 0 ? first : first.slice(0, end);
 }

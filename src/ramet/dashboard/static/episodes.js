@@ -1,79 +1,127 @@
-// The table of episodes.
+// The "Episodes" view: a table of the episodes that pass the filter, with some running ones on top.
 
+import { fetchJson } from "./api.js";
 import { h } from "./dom.js";
 import { filterBar } from "./filter.js";
-import { badge, bounded, counted, duration, number, score, sign, signed } from "./format.js";
-import { adjust, ask, filter, go, link, param } from "./place.js";
+import {
+  badge,
+  formatBounds,
+  formatCount,
+  formatDuration,
+  formatNumber,
+  formatScore,
+  formatSigned,
+  signClass,
+  tableCard,
+} from "./format.js";
+import { currentFilter, link, navigate, param, updateParams } from "./url.js";
 
-const RUNNING_SHOWN = 5;
+/** How many running episodes the first page shows, unless the filter asks for the running ones. */
+const MAX_RUNNING_ROWS = 5;
 const COLUMNS = ["step", "source", "outcome", "reward", "advantage", "tokens", "seconds", "prompt", "reply"];
-const SORTED = ["step", "reward", "advantage", "tokens", "seconds"];
+const SORTABLE_COLUMNS = ["step", "reward", "advantage", "tokens", "seconds"];
 
-export async function episodesView([run, ...others]) {
-  const page = Number(param("page")) || 0;
-  const found = await ask("episodes", { run: run.name, page, upto: param("upto"), ...filter() });
-  const running = page ? [] : found.running.slice(0, param("outcome") === "running" ? undefined : RUNNING_SHOWN);
-  const rows = [...running, ...found.rows].map(row);
-  const counts = h(
-    "p.counts",
-    others.length > 0 && `${run.title}: `,
-    h("b", counted(found.count, "episode"), param("outcome") === "running" && " recorded"),
-    found.count < found.recorded && ` of ${number(found.recorded)}`,
-    found.mean_reward != null && `, mean reward ${bounded(found.mean_reward, found.mean_reward_upper_bound, number)}`,
-    found.running.length > 0 && [
-      " · ",
-      h(
-        "a",
-        { href: link("episodes", { outcome: "running" }) },
-        `${run.live.in_flight ?? found.running.length} running`,
-      ),
-    ],
-  );
-  const table = h("div.card.scrolls", h("table.episodes", h("thead", h("tr", COLUMNS.map(heading))), h("tbody", rows)));
-  const empty = h("p.empty", found.recorded ? "No episode passes the filter." : "This run has recorded no episodes.");
+/** If several runs are selected, this view shows the first. */
+export async function episodesView(runs) {
+  const [run] = runs;
+  const pageIndex = Number(param("page")) || 0;
+  const table = await fetchJson("episodes", {
+    run: run.name,
+    page: pageIndex,
+    upto: param("upto"),
+    ...currentFilter(),
+  });
+
+  let running = pageIndex === 0 ? table.running : [];
+  if (param("outcome") !== "running") running = running.slice(0, MAX_RUNNING_ROWS);
+  const rows = [...running, ...table.rows].map(episodeRow);
+  const whyEmpty = table.recorded ? "No episode passes the filter." : "This run has recorded no episodes.";
   return {
-    indexed: found.indexed,
-    keys: { j: () => focusRow(1), k: () => focusRow(-1) },
-    page: [filterBar(found.words), counts, rows.length ? table : empty, pager(page, found)],
+    page: [
+      filterBar(table.categories),
+      countsLine(table, run, runs.length > 1),
+      rows.length ? tableCard("episodes", COLUMNS.map(columnHeading), rows) : h("p.empty", whyEmpty),
+      pager(pageIndex, table),
+    ],
+    shortcuts: { j: () => moveFocus(1), k: () => moveFocus(-1) },
+    indexed: table.indexed,
   };
 }
 
-function heading(name) {
-  const sort = param("sort") || "-step";
-  const order = { [name]: "ascending", [`-${name}`]: "descending" }[sort];
-  const onclick = () => adjust({ sort: order === "descending" ? name : `-${name}` });
-  return h("th", { "aria-sort": order, class: name }, SORTED.includes(name) ? h("button", { onclick }, name) : name);
+function countsLine(table, run, showsRunName) {
+  const meanReward = formatBounds(table.mean_reward, table.mean_reward_upper_bound, formatNumber);
+  const runningCount = run.live.in_flight ?? table.running.length;
+  const runningLink = h("a", { href: link("episodes", { outcome: "running" }) }, `${runningCount} running`);
+  return h(
+    "p.counts",
+    showsRunName && `${run.title}: `,
+    h("b", formatCount(table.count, "episode"), param("outcome") === "running" && " recorded"),
+    table.count < table.recorded && ` of ${formatNumber(table.recorded)}`,
+    table.mean_reward != null && `, mean reward ${meanReward}`,
+    table.running.length > 0 && [" · ", runningLink],
+  );
 }
 
-function row(episode) {
-  const { id, step, kind, source, outcome, cause, reward, advantage, tokens, seconds, cut_off } = episode;
-  const onclick = ({ target }) => target.closest("a") || String(getSelection()) || go("episode", { id });
+function columnHeading(name) {
+  const sort = param("sort") || "-step";
+  let order;
+  if (sort === name) order = "ascending";
+  if (sort === `-${name}`) order = "descending";
+  const onclick = () => updateParams({ sort: order === "descending" ? name : `-${name}` });
+  const label = SORTABLE_COLUMNS.includes(name) ? h("button", { onclick }, name) : name;
+  return h("th", { "aria-sort": order, class: name }, label);
+}
+
+function episodeRow({
+  id,
+  step,
+  kind,
+  source,
+  outcome,
+  cause,
+  reward,
+  advantage,
+  tokens,
+  seconds,
+  cut_off,
+  prompt,
+  reply,
+}) {
+  function onclick({ target }) {
+    const isSelectingText = String(getSelection()) !== "";
+    if (!target.closest("a") && !isSelectingText) navigate("episode", { id });
+  }
   return h(
     "tr",
-    { key: `${outcome === "running"} ${id}`, onclick },
-    h("td", h("a", { href: link("episode", { id }), title: id }, step == null ? "now" : number(step))),
+    { key: `${outcome === "running"} ${id}`, onclick }, // For a moment, an episode may be both running and recorded.
+    h("td", h("a", { href: link("episode", { id }), title: id }, step == null ? "now" : formatNumber(step))),
     h("td.source", source, kind === "eval" && [" ", badge("eval")]),
     h("td.outcome", badge(outcome, cause ?? outcome)),
-    h("td", score(reward)),
-    h("td.advantage", { class: sign(advantage) }, signed(advantage)),
-    h("td.tokens", number(tokens), cut_off && [" ", badge("cut", "cut off")]),
-    h("td.seconds.muted", duration(seconds)),
-    h("td.text.prompt.muted", episode.prompt),
-    h("td.text", episode.reply),
+    h("td", formatScore(reward)),
+    h("td.advantage", { class: signClass(advantage) }, formatSigned(advantage)),
+    h("td.tokens", formatNumber(tokens), cut_off && [" ", badge("cut", "cut off")]),
+    h("td.seconds.muted", formatDuration(seconds)),
+    h("td.text.prompt.muted", prompt),
+    h("td.text", reply),
   );
 }
 
-function focusRow(move) {
+/** Move the keyboard focus down or up by this many rows. */
+function moveFocus(rows) {
   const links = [...document.querySelectorAll("table.episodes tbody a")];
-  links[Math.max(0, links.indexOf(document.activeElement) + move)]?.focus();
+  links[Math.max(0, links.indexOf(document.activeElement) + rows)]?.focus();
 }
 
-function pager(page, { count, page_size, recorded }) {
-  const pages = Math.ceil(count / page_size);
-  const turn = (to, label) => {
-    const href = link("episodes", { page: to || null, upto: to ? param("upto") || recorded : null });
-    return h("a.button", { key: label, href: to >= 0 && to < pages && href }, label);
-  };
-  const place = h("span.muted", `Page ${number(page + 1)} of ${number(pages)}`);
-  return (pages > 1 || page > 0) && h("nav.pager", turn(page - 1, "Previous"), place, turn(page + 1, "Next"));
+function pager(pageIndex, { count, page_size, recorded }) {
+  const pageCount = Math.ceil(count / page_size);
+  if (pageCount <= 1 && pageIndex <= 0) return null;
+
+  function button(target, label) {
+    // Past the first page, `upto` freezes the table, so that new episodes do not shift its rows.
+    const changes = target === 0 ? { page: null, upto: null } : { page: target, upto: param("upto") || recorded };
+    const exists = target >= 0 && target < pageCount;
+    return h("a.button", { key: label, href: exists && link("episodes", changes) }, label);
+  }
+  const position = h("span.muted", `Page ${formatNumber(pageIndex + 1)} of ${formatNumber(pageCount)}`);
+  return h("nav.pager", button(pageIndex - 1, "Previous"), position, button(pageIndex + 1, "Next"));
 }

@@ -1,38 +1,59 @@
-// A pane for every key, in sections by the key's first part. Keys that would be alone in theirs come first.
+// The "Metrics" view, which has a chart for every metric key.
 
 import { h } from "./dom.js";
-import { filterBar, typed } from "./filter.js";
-import { chartSections, keysOf, smoothingControl } from "./panes.js";
-import { adjust, all, param } from "./place.js";
+import { filterBar, paramInput } from "./filter.js";
+import { chartSections, metricKeys, paneOfKey, smoothingSlider } from "./panes.js";
+import { param, paramValues, updateParams } from "./url.js";
 
 export async function metricsView(runs) {
-  let pattern = null;
-  try {
-    pattern = new RegExp(param("keys"), "i");
-  } catch {} // the reader is told below
-  const keys = keysOf(runs).filter((key) => pattern?.test(key));
-  const family = (key) => key.split("/")[0];
-  const sectionOf = (key) => (keys.some((other) => other !== key && family(other) === family(key)) ? family(key) : "");
-  const sections = [...new Set(keys.map(sectionOf))].sort().map((name) => ({
-    title: name || "general",
-    panes: keys.filter((key) => sectionOf(key) === name).map((key) => ({ title: key, keys: [key] })),
-  }));
-  const titles = sections.map(({ title }) => title);
-  const search = typed("keys", { type: "search", placeholder: "Keys, as a regular expression", "aria-label": "keys" });
-  const folded = all("folded").length > 0;
-  const foldAll = h(
-    "button",
-    { key: "fold", onclick: () => adjust({ folded: folded ? [] : titles }) },
-    folded ? "Unfold all" : "Fold all",
-  );
-  return [
-    filterBar(wordsIn(runs), search, smoothingControl(), foldAll),
+  const pattern = parsePattern(param("keys"));
+  const keys = metricKeys(runs).filter((key) => pattern?.test(key));
+  const sections = groupIntoSections(keys);
+  const search = paramInput("keys", {
+    type: "search",
+    placeholder: "Keys, as a regular expression",
+    "aria-label": "keys",
+  });
+  const page = [
+    filterBar(categoriesInKeys(runs), search, smoothingSlider(), foldAllButton(sections)),
     !keys.length && h("p.empty", pattern ? "No metric matches." : "That is not a regular expression."),
     await chartSections(runs, sections),
   ];
+  return { page };
 }
 
-function wordsIn(runs) {
-  const named = runs.flatMap((run) => Object.keys(run.keys)).map((key) => key.match(/^(train|eval)\/([^/]+)\//) ?? []);
-  return { kind: named.map((match) => match[1]), source: named.map((match) => match[2]).filter(Boolean) };
+/** Return the reader's text as a regular expression, or null if it is not one. */
+function parsePattern(text) {
+  try {
+    return new RegExp(text, "i");
+  } catch {
+    return null;
+  }
+}
+
+/** Group keys by their first part. Keys that would be alone in their section go into "general", which comes first. */
+function groupIntoSections(keys) {
+  const prefixOf = (key) => key.split("/")[0];
+  function sectionOf(key) {
+    const hasRelatives = keys.some((other) => other !== key && prefixOf(other) === prefixOf(key));
+    return hasRelatives ? prefixOf(key) : "";
+  }
+  const names = [...new Set(keys.map(sectionOf))].sort();
+  return names.map((name) => ({
+    title: name || "general",
+    panes: keys.filter((key) => sectionOf(key) === name).map(paneOfKey),
+  }));
+}
+
+function foldAllButton(sections) {
+  const anyFolded = paramValues("folded").length > 0;
+  const onclick = () => updateParams({ folded: anyFolded ? [] : sections.map(({ title }) => title) });
+  return h("button", { key: "fold", onclick }, anyFolded ? "Unfold all" : "Fold all");
+}
+
+/** Return the kinds and sources for the filter's menus, from keys such as `train/<source>/reward`. */
+function categoriesInKeys(runs) {
+  const keys = runs.flatMap((run) => Object.keys(run.keys));
+  const matches = keys.map((key) => key.match(/^(train|eval)\/([^/]+)\//)).filter(Boolean);
+  return { kind: matches.map((match) => match[1]), source: matches.map((match) => match[2]) };
 }

@@ -1,95 +1,113 @@
-// The list of runs. Those that are ticked are overlaid below it, with what differs in their configs.
+// The list of runs, which is the home page, and the "Config" view.
+// Runs that are ticked in the list are overlaid in charts below it, with the keys in which their configs differ.
 
+import { fetchJson } from "./api.js";
 import { h } from "./dom.js";
-import { ago, badge, bounded, color, flatten, meter, number, swatch, upperKey } from "./format.js";
-import { chartSections, keysOf, smoothingControl } from "./panes.js";
-import { adjust, all, ask, freshLink, link, toggled } from "./place.js";
+import {
+  SERIES_COLORS,
+  badge,
+  flatten,
+  formatAge,
+  formatBounds,
+  formatNumber,
+  progressBar,
+  seriesColor,
+  swatch,
+  tableCard,
+  upperBoundKey,
+} from "./format.js";
+import { chartSections, metricKeys, paneOfKey, smoothingSlider } from "./panes.js";
+import { freshLink, link, paramValues, toggledValue, updateParams } from "./url.js";
 
-const COMPARED = /^(reward\/mean|eval\/[^/]+\/reward|val\/loss|(loss|entropy)\/mean|optim\/grad_norm|time\/step)$/;
-const MAX_OVERLAID = 8; // as many as there are colours
 const COLUMNS = ["", "Run", "Status", "Kind", "Step", "Reward", "Held out", "Loss", "Model", "Updated"];
+const HELD_OUT_KEY = /^(eval\/[^/]+\/reward|val\/loss)$/;
+const OVERLAID_KEY = /^(reward\/mean|eval\/[^/]+\/reward|val\/loss|(loss|entropy)\/mean|optim\/grad_norm|time\/step)$/;
 
-export async function runsView(ticked) {
-  const { folder, runs } = await ask("runs");
-  if (!runs.length) return h("p.empty", `There is no run in ${folder} yet. One that starts will appear here.`);
-  const table = h(
-    "table.runs",
-    h(
-      "thead",
-      h(
-        "tr",
-        COLUMNS.map((name) => h("th", name)),
-      ),
-    ),
-    h("tbody", runs.map(row)),
-  );
-  const hint = h("p.muted", "Tick runs to overlay them.");
-  return [h("h1", `Runs in ${folder}`), h("div.card.scrolls", table), ticked.length ? await overlay(ticked) : hint];
+export async function runsView(tickedRuns) {
+  const { folder, runs } = await fetchJson("runs");
+  if (!runs.length)
+    return { page: h("p.empty", `There is no run in ${folder} yet. One that starts will appear here.`) };
+  const headings = COLUMNS.map((name) => h("th", name));
+  const page = [
+    h("h1", `Runs in ${folder}`),
+    tableCard("runs", headings, runs.map(runRow)),
+    tickedRuns.length ? await overlay(tickedRuns) : h("p.muted", "Tick runs to overlay them."),
+  ];
+  return { page };
 }
 
-function row(run) {
-  const place = all("run").indexOf(run.name);
-  const disabled = place < 0 && all("run").length >= MAX_OVERLAID;
-  const onchange = () => adjust(toggled("run", run.name));
-  const heldOut = Object.keys(run.latest).find((key) => /^(eval\/[^/]+\/reward|val\/loss)$/.test(key));
-  const latest = (key) => bounded(run.latest[key], key && run.latest[upperKey(key)]);
-  const step = run.latest.step ?? 0;
-  const progress = run.kind !== "eval" && [
-    number(step),
-    run.total ? [` / ${number(run.total)}`, meter(step / run.total)] : "",
-  ];
+export function configView(runs) {
+  return { page: configTable(runs) };
+}
+
+function runRow(run) {
+  const ticked = paramValues("run");
+  const overlayIndex = ticked.indexOf(run.name);
+  const isTicked = overlayIndex >= 0;
+  const checkbox = h("input", {
+    type: "checkbox",
+    checked: isTicked,
+    disabled: !isTicked && ticked.length >= SERIES_COLORS,
+    onchange: () => updateParams(toggledValue("run", run.name)),
+    "aria-label": `Overlay ${run.title}`,
+  });
+  const name = h("a", { href: freshLink("overview", { run: run.name }) }, run.title);
+  const heldOutKey = Object.keys(run.latest).find((key) => HELD_OUT_KEY.test(key));
+  const latestScore = (key) => formatBounds(run.latest[key], key && run.latest[upperBoundKey(key)]);
+  const shortModelName = run.model?.split("/").slice(-2).join("/");
   return h(
     "tr",
     { key: run.name },
-    h(
-      "td",
-      h("input", { type: "checkbox", checked: place >= 0, disabled, onchange, "aria-label": `Overlay ${run.title}` }),
-    ),
-    h("td", place >= 0 && swatch(color(place)), h("a", { href: freshLink("overview", { run: run.name }) }, run.title)),
+    h("td", checkbox),
+    h("td", isTicked && swatch(seriesColor(overlayIndex)), name),
     h("td", badge(run.status)),
     h("td", run.kind),
-    h("td", progress),
-    h("td", latest("reward/mean")),
-    h("td", { title: heldOut }, latest(heldOut)),
-    h("td", number(run.latest["loss/mean"])),
-    h("td.muted", { title: run.model }, run.model?.split("/").slice(-2).join("/")),
-    h("td.muted", ago(run.updated)),
+    h("td", run.kind !== "eval" && stepProgress(run)),
+    h("td", latestScore("reward/mean")),
+    h("td", { title: heldOutKey }, latestScore(heldOutKey)),
+    h("td", formatNumber(run.latest["loss/mean"])),
+    h("td.muted", { title: run.model }, shortModelName),
+    h("td.muted", formatAge(run.updated)),
   );
 }
 
+function stepProgress(run) {
+  const step = run.latest.step ?? 0;
+  if (!run.total) return formatNumber(step);
+  return [formatNumber(step), ` / ${formatNumber(run.total)}`, progressBar(step / run.total)];
+}
+
 async function overlay(runs) {
-  const keys = keysOf(runs).filter((key) => COMPARED.test(key));
-  keys.sort((a, b) => b.includes("reward") - a.includes("reward"));
-  const panes = keys.map((key) => ({ title: key, keys: [key] }));
+  const keys = metricKeys(runs).filter((key) => OVERLAID_KEY.test(key));
+  const rewardKeys = keys.filter((key) => key.includes("reward"));
+  const otherKeys = keys.filter((key) => !key.includes("reward"));
+  const panes = [...rewardKeys, ...otherKeys].map(paneOfKey);
   return [
-    h("div.filter", smoothingControl(), h("a", { href: link("metrics") }, "All metrics of these runs")),
+    h("div.filter", smoothingSlider(), h("a", { href: link("metrics") }, "All metrics of these runs")),
     await chartSections(runs, [{ title: "Overlay", panes }]),
     runs.length > 1 && configTable(runs),
   ];
 }
 
-/** All of one run's config, or the keys in which several differ. */
-export function configTable(runs) {
+/** Describe the whole config of one run, or the keys in which the configs of several runs differ. */
+function configTable(runs) {
+  const isComparison = runs.length > 1;
   const configs = runs.map((run) => new Map(flatten(run.config)));
-  const differs = (key) => key !== "run.name" && new Set(configs.map((config) => config.get(key) ?? "null")).size > 1;
-  const keys = [...new Set(configs.flatMap((config) => [...config.keys()]))].filter((key) => !runs[1] || differs(key));
-  const head = h(
-    "tr",
-    h("th", "Key"),
-    runs.map((run, n) => h("th", runs[1] && swatch(color(n)), run.title)),
-  );
-  const rows = keys.map((key) =>
-    h(
-      "tr",
-      { key },
-      h("td", key),
-      configs.map((config) => h("td", config.get(key) ?? "–")),
-    ),
-  );
+  let keys = [...new Set(configs.flatMap((config) => [...config.keys()]))];
+  if (isComparison) {
+    const valuesOf = (key) => new Set(configs.map((config) => config.get(key) ?? "null"));
+    keys = keys.filter((key) => key !== "run.name" && valuesOf(key).size > 1);
+  }
+
+  const runHeadings = runs.map((run, index) => h("th", isComparison && swatch(seriesColor(index)), run.title));
+  const rows = keys.map((key) => {
+    const cells = configs.map((config) => h("td", config.get(key) ?? "–"));
+    return h("tr", { key }, h("td", key), cells);
+  });
   return h(
     "section",
     { key: "config" },
-    h("h2", runs[1] ? "Config differences" : "Config"),
-    keys.length ? h("div.card.scrolls", h("table.config", h("thead", head), h("tbody", rows))) : h("p.muted", "None."),
+    h("h2", isComparison ? "Config differences" : "Config"),
+    keys.length ? tableCard("config", [h("th", "Key"), runHeadings], rows) : h("p.muted", "None."),
   );
 }

@@ -1,49 +1,75 @@
-// Where the reader is. All of it is in the URL, as #/view?run=...&source=..., so every view can be linked to.
+// Reads and changes the page's state. All of it is in the URL, as `#/<view>?run=...&source=...`, so that every view can
+// be linked to. Changing the URL is what makes app.js draw the page again.
 
-export const FILTER = ["kind", "source", "outcome", "step_min", "step_max", "reward_min", "reward_max", "text"];
+/** The parameters that make up the episode filter. They match `EpisodeFilter` on the server. */
+export const FILTER_PARAMS = ["kind", "source", "outcome", "step_min", "step_max", "reward_min", "reward_max", "text"];
 
-export const view = () => location.hash.slice(2).split("?")[0] || "runs";
-const params = () => new URLSearchParams(location.hash.split("?").slice(1).join("?"));
-export const param = (name) => params().get(name) ?? "";
-export const all = (name) => params().getAll(name);
-export const filter = () => Object.fromEntries([...FILTER, "sort"].map((name) => [name, param(name)]));
-export const noFilter = () => Object.fromEntries(FILTER.map((name) => [name, null]));
+export function currentView() {
+  return location.hash.slice("#/".length).split("?")[0] || "runs";
+}
 
-function query(values, start = new URLSearchParams()) {
+function currentParams() {
+  const [, ...query] = location.hash.split("?");
+  return new URLSearchParams(query.join("?"));
+}
+
+/** Return a parameter's value, or "" if it is not set. */
+export function param(name) {
+  return currentParams().get(name) ?? "";
+}
+
+/** Return all values of a parameter that may be repeated, such as `run`. */
+export function paramValues(name) {
+  return currentParams().getAll(name);
+}
+
+/** Return the filter and the sort order, to send to the server. */
+export function currentFilter() {
+  return Object.fromEntries([...FILTER_PARAMS, "sort"].map((name) => [name, param(name)]));
+}
+
+/** Return the changes that clear the filter. */
+export function clearedFilter() {
+  return Object.fromEntries(FILTER_PARAMS.map((name) => [name, null]));
+}
+
+/** Return the changes that add `value` to a repeated parameter, or remove it if it is there. */
+export function toggledValue(name, value) {
+  const values = paramValues(name);
+  return { [name]: values.includes(value) ? values.filter((other) => other !== value) : [...values, value] };
+}
+
+/** Set `values` in a query. An array repeats its parameter, and null or "" removes it. */
+export function toQuery(values, query = new URLSearchParams()) {
   for (const [name, value] of Object.entries(values)) {
-    start.delete(name);
-    for (const one of [value].flat()) if (one != null && one !== "") start.append(name, one);
+    query.delete(name);
+    for (const item of [value].flat()) {
+      if (item != null && item !== "") query.append(name, item);
+    }
   }
-  return start;
+  return query;
 }
 
-/** Keeps whatever `changes` does not name, but for the page of a table whose content it changes. */
-export function link(to, changes = {}) {
-  const reorders = [...FILTER, "sort", "run"].some((name) => name in changes);
-  const dropped = { ...(to === "episode" ? {} : { id: null }), ...(reorders ? { page: null, upto: null } : {}) };
-  return `#/${to}?${query({ ...dropped, ...changes }, params())}`;
+/** Return the URL of a view with the current parameters, after applying `changes` to them. */
+export function link(view, changes = {}) {
+  const stale = {};
+  if (view !== "episode") stale.id = null;
+  const changesTheTable = [...FILTER_PARAMS, "sort", "run"].some((name) => name in changes);
+  if (changesTheTable) Object.assign(stale, { page: null, upto: null });
+  return `#/${view}?${toQuery({ ...stale, ...changes }, currentParams())}`;
 }
 
-export const freshLink = (to, values) => `#/${to}?${query(values)}`;
-
-export function go(to, changes) {
-  location.hash = link(to, changes);
+/** Return the URL of a view with only the given parameters. */
+export function freshLink(view, values) {
+  return `#/${view}?${toQuery(values)}`;
 }
 
-/** As `go` within the view, and without an entry in the history. */
-export function adjust(changes) {
-  location.replace(link(view(), changes));
+/** Go to another view, with an entry in the browser's history. */
+export function navigate(view, changes) {
+  location.hash = link(view, changes);
 }
 
-export function toggled(name, value) {
-  return { [name]: all(name).includes(value) ? all(name).filter((one) => one !== value) : [...all(name), value] };
-}
-
-export async function ask(route, values = {}) {
-  const response = await fetch(`api/${route}?${query(values)}`).catch(() => {
-    throw new Error("The dashboard's server does not answer. Trying again.");
-  });
-  if (response.ok) return response.json();
-  const refusal = await response.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+/** Change parameters of the current view, without an entry in the browser's history. */
+export function updateParams(changes) {
+  location.replace(link(currentView(), changes));
 }
