@@ -1,11 +1,16 @@
+"""The `env` table of a source: which environment it runs, in how many workers, and with what limits on an episode."""
+
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from ramet.env.pickling import EnvironmentObject
 from ramet.options import ImportPath, Marker, Options
 
 
 class TimeoutConfig(Options):
+    """The deadlines of an episode."""
+
     rollout: PositiveFloat | None = 21_600
     """Seconds that an episode may take, model calls included."""
     idle: PositiveFloat = 1800
@@ -13,47 +18,53 @@ class TimeoutConfig(Options):
 
 
 class BudgetConfig(Options):
+    """The limits on an episode's use of the models."""
+
     calls: PositiveInt | None = 2_000
-    """Model calls that an episode may make, by all of its seats."""
+    """Model calls that an episode may make, over all of its seats."""
     tokens: PositiveInt | None = 2_000_000
     """Tokens that the models may write in an episode, after which it may make no more calls."""
     overflows: PositiveInt | None = 256
-    """Calls in a row with a growing prompt that leaves no room for a reply. Through the endpoint, each counts as 8."""
+    """Calls in a row whose growing prompt leaves no room for a reply. One through the OpenAI endpoint counts as 8."""
 
 
 class SharedEnvConfig(Options):
-    """The keys that a group of sources may set for all of them."""
+    """The `env` keys that can be set once for a whole group of sources."""
 
     timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
-    """Deadlines of an episode."""
+    """The deadlines of an episode."""
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
-    """What an episode may spend. One that wants more ends as a timeout does."""
+    """Limits on an episode's model calls and tokens. An episode that exceeds them ends as a timeout."""
     retries: NonNegativeInt = 0
-    """How often an episode that ends in an error is run again, with the same seeds."""
+    """How many times an episode that ends in an error is run again, with the same seeds."""
     max_error_share: float = Field(0.5, ge=0, le=1)
     """The command fails if a larger share of a source's episodes ends in an error."""
     train_unfinished: bool = True
-    """Train on timeouts and misses, with the lowest reward. If false, they leave their group, as errors do."""
+    """Train on timeouts and misses with the lowest reward. If false, they are left out of their group, like errors."""
 
 
 class EnvConfig(SharedEnvConfig):
+    """The `env` table of one source."""
+
     id: Annotated[ImportPath | None, Marker.FIXED] = None
-    """`dataset`, `reasoning-gym`, or `file.py:object` or `module:object`: an `Environment` or its maker."""
+    """`dataset`, `reasoning-gym`, or the `file.py:name` or `module:name` of an `Environment` or its factory."""
     args: Annotated[dict[str, Any], Marker.FIXED] = Field(default_factory=dict)
-    """Keyword arguments for that function."""
+    """The options of a built-in environment, or keyword arguments for the factory function that `id` names."""
     taskset: Annotated[dict[str, Any] | None, Marker.FIXED] = None
-    """In place of `id`: a verifiers taskset, as its `id` and its own keys. `args` are then verifiers' other keys."""
+    """A verifiers taskset to run in place of `id`: its `id` and its own keys. `args` then has verifiers' other keys."""
     agent: Annotated[dict[str, Any], Marker.FIXED] = Field(default_factory=dict)
-    """With `taskset`: verifiers' keys for its agent, such as `harness.id`, `runtime.type` and `max_turns`."""
+    """The verifiers keys for the agent of a `taskset`, such as `harness.id`, `runtime.type` and `max_turns`."""
     workers: NonNegativeInt = 1
-    """Processes that run the rollouts. 0 runs them in the launcher, for a debugger."""
+    """How many processes run the rollouts. With 0 they run in the main process, where a debugger works."""
     max_inflight: PositiveInt | None = None
-    """The most episodes of this source at a time."""
+    """The most episodes of this source that may run at a time."""
     max_outage: PositiveFloat = 1800
-    """Seconds for which a source that worked may fail throughout, before the run ends."""
+    """Seconds for which every episode of a source that once worked may fail, before the run ends."""
+
+    _object: EnvironmentObject | None = None
 
     @model_validator(mode="after")
-    def _names_one_environment(self) -> Self:
+    def _check_names_one_environment(self) -> Self:
         if self.id is None and self.taskset is None:
             raise ValueError("Set env.id to an environment, or env.taskset.id to a verifiers taskset.")
         if self.id is not None and self.taskset is not None:
@@ -61,16 +72,37 @@ class EnvConfig(SharedEnvConfig):
         if self.taskset is None:
             if self.agent:
                 raise ValueError("env.agent is for a verifiers taskset, and env.taskset is not set.")
-        elif not isinstance(name := self.taskset.get("id"), str) or not name:
+            return self
+
+        package = self.taskset.get("id")
+        if not isinstance(package, str) or not package:
             raise ValueError("env.taskset.id must name the package of a verifiers taskset.")
-        elif misplaced := sorted(self.args.keys() & {"taskset", "agent"}):
+        misplaced = sorted(self.args.keys() & {"taskset", "agent"})
+        if misplaced:
             raise ValueError(f"Write env.args.{misplaced[0]} as env.{misplaced[0]}.")
         return self
 
     @property
+    def given_object(self) -> EnvironmentObject | None:
+        """The `Environment` that was passed to `ramet.run` in place of an id, if there is one."""
+        return self._object
+
+    def use_object(self, given: EnvironmentObject) -> None:
+        """Run an `Environment` object. `id` becomes a marker for it, which is all that a stored config holds."""
+        self._object = given
+        self.id = given.marker
+
+    @property
     def target(self) -> tuple[str, dict[str, Any]]:
-        """What a worker imports, and the arguments that it calls it with."""
-        if self.id is None:
-            table = self.args | {"taskset": self.taskset} | ({"agent": self.agent} if self.agent else {})
-            return "ramet.env.verifiers_taskset:environment", {"table": table}
-        return self.id, self.args
+        """The name that a worker loads, and the arguments to call it with.
+
+        Two sources run the same environment if their targets are equal.
+        """
+        if self._object is not None:
+            return self._object.unique_name, {}
+        if self.id is not None:
+            return self.id, self.args
+        table = self.args | {"taskset": self.taskset}
+        if self.agent:
+            table["agent"] = self.agent
+        return "ramet.env.verifiers_taskset:environment", {"table": table}

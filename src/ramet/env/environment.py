@@ -1,3 +1,5 @@
+"""Defines `Environment`, the object that a user writes, and loads the one that a config's `env.id` names."""
+
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,16 +14,19 @@ from ramet.system.user_code import import_object, user_traceback
 
 @dataclass(frozen=True)
 class Environment:
-    """Tasks, and an async function that plays one of them with a policy and returns the reward."""
+    """A set of tasks, and an async function that lets the model attempt one task and returns the reward.
+
+    One run of `rollout` is an episode. The episodes that are sampled for the same task form a group.
+    """
 
     tasks: Sequence[Task] | Callable[[], Iterable[Task]]
-    """JSON-like dicts: a sequence, which is indexed lazily, or a function that returns a fresh iterator."""
+    """The tasks, as JSON-like dicts: a sequence, which is indexed lazily, or a function that returns a new iterator."""
     rollout: Callable[[Task, Policy], Awaitable[Any]]
-    """Returns a number, a dict of numbers by seat, or a `Result`."""
+    """Runs one episode, and returns a number, a dict of numbers by seat, or a `Result`."""
     score_group: Callable[[Task, list[Transcript]], Awaitable[Sequence[Any]]] | None = None
-    """Given a task and its successful episodes, returns what each rollout would have, had it seen the others."""
+    """Compares the successful episodes of a group, and returns a new reward or `Result` for each."""
     setup: AbstractAsyncContextManager[Any] | Callable[[], AbstractAsyncContextManager[Any]] | None = None
-    """Entered once in each worker, before its first rollout, and left when the worker stops."""
+    """A context that each worker enters before its first rollout, and leaves when it stops."""
 
     def __post_init__(self) -> None:
         indexable = hasattr(self.tasks, "__len__") and hasattr(self.tasks, "__getitem__")
@@ -33,11 +38,14 @@ class Environment:
 
 
 def load_environment(path: str, args: dict[str, Any]) -> Environment:
-    if "." not in path and ":" not in path:
-        from ramet.env.builtin.config import find_builtin  # other workers start without pydantic
+    """Return the environment that `path` names.
 
-        builtin = find_builtin(path)
-        return import_object(builtin.builder)(builtin.args.model_validate(args))
+    `path` is the name of a built-in environment, or the import path of an `Environment` or of a function that returns
+    one. Such a function is called with `args` as keyword arguments.
+    """
+    if "." not in path and ":" not in path:
+        return _load_builtin(path, args)
+
     found = import_object(path)
     if isinstance(found, Environment) and args:
         raise UserError(f"env.args is set, but {path} is an Environment and not a function that could take them.")
@@ -51,3 +59,12 @@ def load_environment(path: str, args: dict[str, Any]) -> Environment:
     if not isinstance(found, Environment):
         raise UserError(f"{path} must be an Environment or a function that returns one, not a {type(found).__name__}.")
     return found
+
+
+def _load_builtin(name: str, args: dict[str, Any]) -> Environment:
+    # This import brings in pydantic, which the workers of other environments start without.
+    from ramet.env.builtin.config import find_builtin
+
+    builtin = find_builtin(name)
+    build = import_object(builtin.builder)
+    return build(builtin.args.model_validate(args))

@@ -1,4 +1,9 @@
-"""The OpenAI-compatible endpoint of episodes: its address, and which episode a key opens."""
+"""The gateway: a local OpenAI-compatible endpoint through which any agent program can call the policy.
+
+It runs in the launcher, the main process of a run. Each episode gets an API key of its own, so the gateway can record
+a request as a model call of that episode. This module keeps the keys and the socket. The HTTP routes are in
+`gateway_server.py`, which is imported only when a client connects, so that other runs never load a web server.
+"""
 
 import asyncio
 import base64
@@ -6,84 +11,82 @@ import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from ramet.env.jobs import Attempt
+from ramet.env.jobs import Attempt, Caller
 from ramet.errors import RunError
 from ramet.web.addresses import LOOPBACK, listen, url_of
 
 
-class Caller(NamedTuple):
-    attempt: Attempt
-    seat: str
-    model: str | None
-
-
 class Gateway:
-    """Until a client connects it is only a listening socket, so a run that never calls it imports no server."""
+    """Listens on a loopback port, and knows which running episode each API key belongs to."""
 
     def __init__(self) -> None:
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts_by_secret: dict[str, Attempt] = {}
         self._listener = listen(LOOPBACK)
         self.base_url = f"{url_of(self._listener)}/v1"
-        self._serving: asyncio.Task[None] | None = None
+        self._server_task: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._failure: RunError | None = None
 
     @contextmanager
     def register(self, attempt: Attempt) -> Iterator[str]:
-        """Yields a secret that opens this attempt until the block ends."""
+        """Yield a new secret. Until the block ends, API keys that start with it make calls for this attempt."""
         if self._failure:
             raise self._failure
-        self._serving = self._serving or asyncio.create_task(self._serve())
+        if self._server_task is None:
+            self._server_task = asyncio.create_task(self._serve())
         secret = secrets.token_hex(16)
-        self._attempts[secret] = attempt
+        self._attempts_by_secret[secret] = attempt
         try:
             yield secret
         finally:
-            del self._attempts[secret]
+            del self._attempts_by_secret[secret]
 
     async def aclose(self) -> None:
+        """Stop the server, and free its port."""
         self._closing.set()
         try:
-            if self._serving:
-                await self._serving
+            if self._server_task:
+                await self._server_task
         finally:
             self._listener.close()
 
-    def _caller(self, api_key: str) -> Caller | None:
-        """Reads what `Policy.api_key` writes."""
-        secret, _, encoded_seat = api_key.partition(".")
-        if (attempt := self._attempts.get(secret)) is None:
+    def _find_caller(self, api_key: str) -> Caller | None:
+        """Return the owner of a key that `Policy.api_key` wrote, or None if the key is wrong or has expired."""
+        secret, _, encoded = api_key.partition(".")
+        attempt = self._attempts_by_secret.get(secret)
+        if attempt is None:
             return None
         try:
-            named = json.loads(base64.urlsafe_b64decode(encoded_seat))
+            seat_and_model = json.loads(base64.urlsafe_b64decode(encoded))
         except (ValueError, RecursionError):
             return None
-        match named:
+        match seat_and_model:
             case [str(seat), str() | None as model] if seat:
                 return Caller(attempt, seat, model)
         return None
 
     async def _serve(self) -> None:
         try:
-            await self._first_client_or_close()
+            await self._wait_for_first_client()
             if not self._closing.is_set():
                 from ramet.env.gateway_server import gateway_app
                 from ramet.web.serving import serve
 
-                await serve(gateway_app(self._caller), self._listener, self._closing)
-        except Exception as error:  # it must end the run, or every episode would wait for its timeout
+                await serve(gateway_app(self._find_caller), self._listener, self._closing)
+        except Exception as error:
+            # The run must end now. Otherwise every episode would wait for a reply until its timeout.
             self._failure = RunError(f"The episodes' endpoint at {self.base_url} failed: {error!r}")
-            for attempt in self._attempts.values():
-                if not attempt.ending.done():
-                    attempt.ending.set_exception(self._failure)
+            for attempt in self._attempts_by_secret.values():
+                attempt.fail_run(self._failure)
 
-    async def _first_client_or_close(self) -> None:
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    async def _wait_for_first_client(self) -> None:
+        """Wait until a client connects, or the gateway closes. The client is left in the socket's backlog."""
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
         closing = asyncio.create_task(self._closing.wait())
         closing.add_done_callback(lambda _: woken.set())
-        loop.add_reader(self._listener, woken.set)  # the client waits in the backlog until the server accepts it
+        loop.add_reader(self._listener, woken.set)
         try:
             await woken.wait()
         finally:

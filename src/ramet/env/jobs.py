@@ -1,9 +1,14 @@
-"""One run of a job, as the launcher sees it: the model calls that it has open, by whichever way they came."""
+"""The jobs that the launcher gives to an environment's workers, and the launcher's record of a running job.
+
+The launcher is the main process of a run. It runs none of an environment's code itself: loading the environment,
+reading its tasks, running a rollout and scoring a group are all jobs, and each ends in a `JobResult`. A job may be run
+more than once, for example after its worker has died, and each run of it is an `Attempt`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ramet.caught_errors import CaughtErrors
 from ramet.errors import UserError
@@ -13,46 +18,52 @@ from ramet.system import clock
 
 @dataclass(frozen=True)
 class LoadJob:
-    """The first job of every worker. Its value is `EnvironmentInfo`."""
+    """Loads the environment, and returns an `EnvironmentInfo`. This is the first job of every worker."""
 
     path: str
     args: dict[str, Any]
+    pickled: bytes | None = None
+    """The environment itself, if it was given to `ramet.run` as an object. `path` is then only a label."""
 
 
 @dataclass(frozen=True)
 class EnvironmentInfo:
+    """What the launcher needs to know about a loaded environment."""
+
     task_count: int | None
-    """None for an iterator."""
+    """The number of tasks, or None if they come from an iterator."""
     scores_groups: bool
+    """Whether the environment has a `score_group` function."""
 
 
 @dataclass(frozen=True)
 class FetchTasksJob:
-    """Its value is the tasks at these indices, up to the first that does not exist. Of large tasks it has fewer."""
+    """Returns the tasks at these indices. It stops early at the end of the tasks, or once they have grown large."""
 
     indices: list[int]
 
 
 @dataclass(frozen=True)
 class ListTaskIdsJob:
-    """Its value is the id of every task."""
+    """Returns the id of every task."""
 
 
 @dataclass(frozen=True)
 class RolloutJob:
-    """Its value is a `Result`."""
+    """Runs one episode, and returns a `Result`."""
 
     task: Task
     episode_id: str
     seed: int
     base_url: str
+    """The address of the OpenAI-compatible gateway."""
     secret: str
-    """Opens this episode, and no other, at `base_url`."""
+    """The part of an API key that identifies this episode to the gateway."""
 
 
 @dataclass(frozen=True)
 class ScoreGroupJob:
-    """Its value is an `JobResult` per episode."""
+    """Calls the environment's `score_group`, and returns a `JobResult` for each episode."""
 
     task: Task
     episodes: list[Transcript]
@@ -63,74 +74,109 @@ WorkerJob = LoadJob | FetchTasksJob | ListTaskIdsJob | RolloutJob | ScoreGroupJo
 
 @dataclass(frozen=True)
 class JobResult:
+    """How a job ended."""
+
     outcome: Outcome
     value: Any = None
+    """What the job returned, if its outcome is "ok"."""
     cause: str | None = None
+    """The word by which a failure is counted in the metrics, which is usually the exception's type."""
     error: str | None = None
-
-
-Answerer = Callable[[ChatCall], Awaitable[Reply]]
+    """The traceback or message of a failure."""
 
 
 class PromptTooLong(UserError):
-    pass
+    """The first prompt of an episode leaves no room for a reply."""
 
 
 class EpisodeOver(UserError):
+    """A model call came from an episode that has already ended."""
+
     def __init__(self, message: str = "The episode is over, so its policy takes no more calls.") -> None:
         super().__init__(message)
 
 
+CallHandler = Callable[[ChatCall], Awaitable[Reply]]
+
+
 class Attempt:
-    def __init__(self, answer: Answerer | None, caught: CaughtErrors | None = None) -> None:
+    """One run of a job, as the launcher sees it.
+
+    Every model call of the job passes through `chat`, whether it came over the worker's socket or through the gateway.
+    That lets the attempt tell how long the job has been idle, and cancel its open calls when it ends.
+    """
+
+    def __init__(self, handle_call: CallHandler | None, caught: CaughtErrors | None = None) -> None:
+        """Start an attempt whose model calls `handle_call` answers. With None, the job may make no calls."""
         self.caught = caught or CaughtErrors()
         self.caught.begin_attempt()
-        self._answer = answer
+        self._handle_call = handle_call
         self._open_calls: set[asyncio.Future[Reply]] = set()
-        self._last_call = clock.now()
-        self.ending: asyncio.Future[JobResult | None] = asyncio.get_running_loop().create_future()
-        """None if the worker died."""
-        self.verdict: asyncio.Future[JobResult] = asyncio.get_running_loop().create_future()
-        """How it ends if the launcher cuts it short, whatever the rollout does afterwards."""
+        self._last_call_ended = clock.now()
+        loop = asyncio.get_running_loop()
+        self.result: asyncio.Future[JobResult | None] = loop.create_future()
+        """The result that the worker sent, or None if the worker died."""
+        self.forced_result: asyncio.Future[JobResult] = loop.create_future()
+        """The result that `end_early` imposes, whatever the rollout does afterwards."""
 
     @property
-    def silent_since(self) -> float:
-        return clock.now() if self._open_calls else self._last_call
+    def idle_since(self) -> float:
+        """The time since which the job has had no model call in progress."""
+        return clock.now() if self._open_calls else self._last_call_ended
 
-    async def chat(self, chat: ChatCall) -> Reply:
-        """Raises only `UserError`, which is the caller's to handle."""
-        if self._answer is None:
+    async def chat(self, call: ChatCall) -> Reply:
+        """Answer one model call of the job. A failure is always a `UserError`, which the rollout may handle."""
+        if self._handle_call is None:
             raise EpisodeOver
-        call = asyncio.ensure_future(self._answer(chat))
-        self._open_calls.add(call)
+        pending = asyncio.ensure_future(self._handle_call(call))
+        self._open_calls.add(pending)
         try:
-            return await call
+            return await pending
         except UserError:
             raise
         except asyncio.CancelledError:
-            if self._answer is None:
+            if self._handle_call is None:
                 raise EpisodeOver from None
             raise
-        except Exception as error:  # ours: it must end the run, and not pass for a failed episode
-            if not self.ending.done():
-                self.ending.set_exception(error)
+        except Exception as error:
+            # Any other error is ramet's own. It must end the run, and not pass for a failed episode.
+            self.fail_run(error)
             raise EpisodeOver from None
         finally:
-            self._open_calls.discard(call)
-            self._last_call = clock.now()
+            self._open_calls.discard(pending)
+            self._last_call_ended = clock.now()
 
-    def end(self, ending: JobResult | None) -> None:
-        if not self.ending.done():
-            if ending and ending.outcome == "error" and self._answer:  # and not that of a job that we cancelled
-                self.caught.attempt_failed(ending.cause, ending.error)
-            self.ending.set_result(ending)
+    def end(self, result: JobResult | None) -> None:
+        """Record the result that the worker sent, or None if the worker has died."""
+        if self.result.done():
+            return
+        # A job that takes no calls any more has been cancelled by the launcher, so its error is no failure of its own.
+        if result and result.outcome == "error" and self._handle_call:
+            self.caught.attempt_failed(result.cause, result.error)
+        self.result.set_result(result)
 
-    def end_early(self, ending: JobResult) -> None:
-        self._answer = None
-        if not self.verdict.done():
-            self.verdict.set_result(ending)
+    def end_early(self, result: JobResult) -> None:
+        """End the job with `result` and take no more calls, as when the episode has used up its budget."""
+        self._handle_call = None
+        if not self.forced_result.done():
+            self.forced_result.set_result(result)
+
+    def fail_run(self, error: Exception) -> None:
+        """Raise `error` in the code that waits for this attempt, which ends the whole run."""
+        if not self.result.done():
+            self.result.set_exception(error)
 
     def refuse_calls(self) -> None:
-        self._answer = None
-        for call in self._open_calls:
-            call.cancel()
+        """Cancel the open model calls, and take no more."""
+        self._handle_call = None
+        for pending in self._open_calls:
+            pending.cancel()
+
+
+class Caller(NamedTuple):
+    """The owner of one of the gateway's API keys: one seat of one running episode."""
+
+    attempt: Attempt
+    seat: str
+    model: str | None
+    """The name of the frozen model that answers for the seat, or None for the policy."""

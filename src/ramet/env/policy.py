@@ -1,17 +1,19 @@
-"""Sending only what a call adds to an earlier one, and getting back only the prompt ids that it adds.
+"""Defines `Policy`, the handle through which a rollout calls the model.
 
-This is the worker's side. `orchestrate.conversation` puts the whole call together again.
+A policy lives in a worker process, and forwards each call to the launcher, which renders, samples and records it.
+So that a long conversation does not cost the square of its length, a call sends only the messages that it adds to an
+earlier call, and gets back only the new prompt ids. `ramet.orchestrate.conversation` is the launcher's side of that.
 """
 
 import asyncio
 import base64
+import itertools
 import json
+import operator
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
-from operator import is_
 from typing import Any, Self
 
 from ramet.env.jobs import RolloutJob
@@ -23,88 +25,50 @@ from ramet.rollouts import DEFAULT_SEAT, ChatCall, Message, Reply, StoredReply, 
 from ramet.shared_lists import BackingStore, SharedList
 
 REMEMBERED_CALLS = 16
-
-
-@dataclass(frozen=True, eq=False)
-class AnsweredCall:
-    number: int
-    given: list[Message]
-    """The rollout's own message objects, which it may since have changed."""
-    sent: list[Message]
-    """The copies of them that the launcher has."""
-    prompt_ids: SharedList[int]
-
-    def is_start_of(self, messages: list[Message]) -> bool:
-        start = messages[: len(self.sent)]
-        try:
-            if start[-1:] != self.sent[-1:] or start != self.sent:
-                return False
-        except Exception:  # A message may hold an array, which is neither equal nor unequal.
-            return False
-        # Other objects may be equal and still be written otherwise, as 1 and True are, or dicts in another order.
-        return all(map(is_, start, self.given)) or repr(start) == repr(self.sent)
-
-
-class CallHistory:
-    """The latest answered calls of an episode."""
-
-    def __init__(self) -> None:
-        self._calls: deque[AnsweredCall] = deque(maxlen=REMEMBERED_CALLS)  # the latest is first
-        self._numbers = count()
-
-    def next_number(self) -> int:
-        return next(self._numbers)
-
-    def continued_by(self, messages: list[Message]) -> AnsweredCall | None:
-        return next((call for call in self._calls if call.is_start_of(messages)), None)
-
-    def record(
-        self, number: int, earlier: AnsweredCall | None, given: list[Message], sent: Sequence[Message], reply: Reply
-    ) -> Reply:
-        """Remember a call that sent these messages after those of `earlier`, and return its whole reply."""
-        if not isinstance(reply, StoredReply):
-            return reply
-        if earlier and reply.continued:
-            prompt_ids = earlier.prompt_ids.extended(reply.prompt_ids)
-        else:
-            prompt_ids = SharedList(BackingStore(list(reply.prompt_ids)), len(reply.prompt_ids))
-        call = AnsweredCall(number, given, [*(earlier.sent if earlier else ()), *sent], prompt_ids)
-        self._calls.appendleft(call)
-        return with_prompt_ids(reply, prompt_ids)
+"""How many of an episode's latest calls a new call may continue."""
 
 
 class Policy:
-    """The model, as one episode sees it."""
+    """The model, as one episode sees it. ramet creates it and passes it to the environment's `rollout`."""
 
     def __init__(
         self,
-        rollout: RolloutJob,
-        ask: Callable[[ChatCall], Awaitable[Reply]],
+        job: RolloutJob,
+        send_call: Callable[[ChatCall], Awaitable[Reply]],
         seat: str = DEFAULT_SEAT,
         model: str | None = None,
-        history: CallHistory | None = None,
+        history: "_CallHistory | None" = None,
     ) -> None:
-        self._rollout, self._ask, self._seat, self._model = rollout, ask, seat, model
-        self._history = history or CallHistory()
-        self.episode_id = rollout.episode_id
-        self.seed = rollout.seed
-        """For the environment's own randomness. It is the same if the episode is run again."""
-        self.base_url = rollout.base_url
-        """An OpenAI-compatible endpoint. Calls to it with `api_key` are this seat's, as those to `chat` are."""
+        self._job = job
+        self._send_call = send_call
+        self._seat = seat
+        self._model = model
+        self._history = history or _CallHistory()
+        self.episode_id = job.episode_id
+        """The id under which the episode is recorded."""
+        self.seed = job.seed
+        """A seed for the environment's own randomness. It is the same if the episode is run again."""
+        self.base_url = job.base_url
+        """An OpenAI-compatible endpoint. Calls to it with `api_key` are recorded just as calls to `chat` are."""
 
     @property
     def api_key(self) -> str:
-        """The episode's secret, a dot, and the seat with its model."""
-        seat = base64.urlsafe_b64encode(json.dumps([self._seat, self._model]).encode()).decode()
-        return f"{self._rollout.secret}.{seat}"
+        """The key for `base_url`. It identifies this episode and this seat, and works until the episode ends."""
+        # `ramet.env.gateway` reads this format.
+        seat_and_model = json.dumps([self._seat, self._model])
+        encoded = base64.urlsafe_b64encode(seat_and_model.encode()).decode()
+        return f"{self._job.secret}.{encoded}"
 
     def seat(self, name: str, model: str | None = None) -> Self:
-        """Another agent of this episode. `model` names a frozen `[models.<name>]`, which is never trained."""
+        """Return the policy of another agent in this episode, which can be given a reward of its own.
+
+        With `model`, the agent is the frozen model `[models.<model>]` of the config, and is never trained.
+        """
         if not isinstance(name, str) or not name:
             raise ValueError("a seat's name must be a string")
         if model is not None and not isinstance(model, str):
             raise ValueError("a seat's model must be the name of a [models.<name>] table, or None")
-        return type(self)(self._rollout, self._ask, name, model, self._history)
+        return type(self)(self._job, self._send_call, name, model, self._history)
 
     async def chat(
         self,
@@ -115,38 +79,134 @@ class Policy:
         stop: str | Sequence[str] | None = None,
         train: bool = True,
     ) -> Reply:
-        """Sample the assistant's next message. With `train=False`, its tokens get no gradient."""
-        async with self._counting_refusals():
-            given = list(messages) if isinstance(messages, Iterable) else []
-            earlier = self._history.continued_by(given)
-            added = given[len(earlier.sent) :] if earlier else given
-            if not given or not all(isinstance(message, Mapping) and "role" in message for message in added):
+        """Sample the assistant's next message.
+
+        Args:
+            messages: The conversation so far, in OpenAI's format.
+            tools: The tools to offer, as Python functions or as OpenAI tool schemas. This method does not run them.
+            max_completion_tokens: A limit on the reply's length, in place of the one in the config.
+            stop: A string, or several, at which the reply ends.
+            train: If false, the reply's tokens get no gradient.
+        """
+        async with self._reporting_rejected_call():
+            conversation = list(messages) if isinstance(messages, Iterable) else []
+            earlier = self._history.find_continued_call(conversation)
+            added = conversation[len(earlier.sent_messages) :] if earlier else conversation
+            if not conversation or not all(isinstance(message, Mapping) and "role" in message for message in added):
                 raise TypeError('messages must be a list like [{"role": "user", "content": "..."}]')
-            if max_completion_tokens is not None and max_completion_tokens < 1:
-                raise ValueError("max_completion_tokens must be at least 1")
-            stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-            if not all(isinstance(text, str) and text for text in stops):
-                raise ValueError("stop must be a string or a list of strings, none of them empty")
-            cap = None if max_completion_tokens is None else int(max_completion_tokens)
+            token_limit = _checked_token_limit(max_completion_tokens)
+            stop_strings = _checked_stop_strings(stop)
             schemas = [tool_schema(tool) for tool in tools or ()]
-            own = [dict(message) for message in added]
-            if image_sources(own):
-                own = await asyncio.to_thread(with_data_urls, own)
-            sent = to_jsonable(own)
+            new_messages = await _as_plain_data(added)
+
         number = self._history.next_number()
-        continues = earlier.number if earlier else None
         call = ChatCall(
-            sent, schemas, cap, stops, bool(train), self._seat, self._model, number=number, continues=continues
+            messages=new_messages,
+            tools=schemas,
+            max_completion_tokens=token_limit,
+            stop=stop_strings,
+            train=bool(train),
+            seat=self._seat,
+            model=self._model,
+            number=number,
+            continues=earlier.number if earlier else None,
         )
-        return self._history.record(number, earlier, given, sent, await self._ask(call))
+        reply = await self._send_call(call)
+        return self._history.record(number, earlier, conversation, new_messages, reply)
 
     @asynccontextmanager
-    async def _counting_refusals(self) -> AsyncIterator[None]:
-        """Tell the launcher of a call that fails here. A loop that retries it then yields, and meets its budget."""
+    async def _reporting_rejected_call(self) -> AsyncIterator[None]:
+        """Tell the launcher about a call whose arguments are rejected in this block, and then let the error through.
+
+        Otherwise a rollout that retries such a call forever would never yield its event loop or use up its budget.
+        """
         try:
             yield
         except Exception as error:
-            fault = to_jsonable(f"{type(error).__name__}: {error}")
+            reason = to_jsonable(f"{type(error).__name__}: {error}")
             with suppress(UserError):
-                await self._ask(ChatCall([], [], None, (), False, self._seat, None, worker_error=fault))
+                await self._send_call(ChatCall([], [], None, (), False, self._seat, None, worker_error=reason))
             raise
+
+
+def _checked_token_limit(max_completion_tokens: int | None) -> int | None:
+    if max_completion_tokens is None:
+        return None
+    if max_completion_tokens < 1:
+        raise ValueError("max_completion_tokens must be at least 1")
+    return int(max_completion_tokens)
+
+
+def _checked_stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    stop_strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if not all(isinstance(text, str) and text for text in stop_strings):
+        raise ValueError("stop must be a string or a list of strings, none of them empty")
+    return stop_strings
+
+
+async def _as_plain_data(messages: list[Message]) -> list[Message]:
+    """Return copies of the messages that hold only JSON values, with each image turned into a data URL."""
+    copies = [dict(message) for message in messages]
+    if image_sources(copies):
+        copies = await asyncio.to_thread(with_data_urls, copies)
+    return to_jsonable(copies)
+
+
+@dataclass(frozen=True, eq=False)
+class _AnsweredCall:
+    """A call that the launcher has stored, so that a later call may continue it."""
+
+    number: int
+    original_messages: list[Message]
+    """The rollout's own message objects, which it may have changed since the call."""
+    sent_messages: list[Message]
+    """The copies of those messages that the launcher has."""
+    prompt_ids: SharedList[int]
+
+    def is_prefix_of(self, messages: list[Message]) -> bool:
+        """Tell whether `messages` starts with exactly the messages of this call."""
+        prefix = messages[: len(self.sent_messages)]
+        try:
+            # The last message is compared first, because that rules out most calls cheaply.
+            if prefix[-1:] != self.sent_messages[-1:] or prefix != self.sent_messages:
+                return False
+        except Exception:  # A message may hold an array, which is neither equal nor unequal to another.
+            return False
+        if all(map(operator.is_, prefix, self.original_messages)):
+            return True
+        # Equal values can still render differently, as 1 and True do, or dicts with their keys in another order.
+        return repr(prefix) == repr(self.sent_messages)
+
+
+class _CallHistory:
+    """The latest answered calls of an episode, over all of its seats."""
+
+    def __init__(self) -> None:
+        self._newest_first: deque[_AnsweredCall] = deque(maxlen=REMEMBERED_CALLS)
+        self._numbers = itertools.count()
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def find_continued_call(self, messages: list[Message]) -> _AnsweredCall | None:
+        """Return the latest call whose messages `messages` starts with, if there is one."""
+        return next((call for call in self._newest_first if call.is_prefix_of(messages)), None)
+
+    def record(
+        self,
+        number: int,
+        earlier: _AnsweredCall | None,
+        conversation: list[Message],
+        new_messages: list[Message],
+        reply: Reply,
+    ) -> Reply:
+        """Remember a call that sent `new_messages` to follow `earlier`, and return its reply with the whole prompt."""
+        if not isinstance(reply, StoredReply):
+            return reply
+        if earlier and reply.continued:
+            prompt_ids = earlier.prompt_ids.extended(reply.prompt_ids)
+        else:
+            prompt_ids = SharedList(BackingStore(list(reply.prompt_ids)), len(reply.prompt_ids))
+        earlier_messages = earlier.sent_messages if earlier else []
+        self._newest_first.appendleft(_AnsweredCall(number, conversation, earlier_messages + new_messages, prompt_ids))
+        return with_prompt_ids(reply, prompt_ids)

@@ -1,63 +1,63 @@
-"""Describing a Python function to a model, and checking the arguments that the model gives it."""
+"""Turns a Python function into a tool: describes it to the model, and validates the arguments that the model gives.
+
+The JSON schema comes from the function's signature, through pydantic. The descriptions come from its docstring, which
+is read in Google's style. Both libraries are imported on first use, because most workers never see a tool.
+"""
 
 import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ramet.errors import UserError
 from ramet.files.json_values import to_jsonable
 
-_ARGUMENTS_HEADINGS = ("Args:", "Arguments:", "Parameters:")
-_OTHER_HEADINGS = ("Returns:", "Raises:", "Yields:")
-_ENTRY = re.compile(r"\s+(\w+)(?: \(.*?\))?:(.*)")
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+_ARGUMENT_SECTIONS = ("Args", "Arguments", "Parameters")
+_FIRST_SECTION = re.compile(rf"^(?:{'|'.join(_ARGUMENT_SECTIONS)}):\s*$|^(?:Returns|Raises|Yields):", re.MULTILINE)
 
 
 class BadArguments(Exception):
-    pass
+    """The arguments of a model's tool call do not fit the tool's signature."""
 
 
 def tool_schema(tool: Mapping[str, Any] | Callable[..., Any]) -> dict[str, Any]:
-    """In OpenAI's form. A dict is taken to be in that form already."""
+    """Return a tool's schema in OpenAI's format. A dict is taken to be such a schema already."""
     return to_jsonable(tool) if isinstance(tool, Mapping) else FunctionTool(tool).schema
 
 
 class FunctionTool:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        from pydantic import ConfigDict, Field, PydanticUserError, create_model  # most workers never need it
+    """A function, method or `functools.partial` that the model may call."""
 
-        named = function.func if isinstance(function, partial) else function
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from pydantic import PydanticUserError
+
+        unwrapped = function.func if isinstance(function, partial) else function
         self.function = function
-        self.name: str = getattr(named, "__name__", type(named).__name__)
+        self.name: str = getattr(unwrapped, "__name__", type(unwrapped).__name__)
         if not callable(function) or not self.name.isidentifier():
             raise UserError(f"A tool must be a function with a name, and {function!r} is not.")
-        self._docstring = inspect.getdoc(named) or ""
+        self._docstring = inspect.getdoc(unwrapped) or ""
         try:
-            self._parameters = _open_parameters(function)
-            # Fields are numbered, since pydantic keeps names such as `schema` and `copy` for itself.
-            fields: dict[str, Any] = {
-                f"field_{number}": (
-                    Annotated[Any if p.annotation is p.empty else p.annotation, Field(alias=p.name)],
-                    ... if p.default is p.empty else p.default,
-                )
-                for number, p in enumerate(self._parameters)
-            }
-            config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-            self._model = create_model(self.name, __config__=config, **fields)
-            self._json_schema = self._model.model_json_schema()
+            self._parameters = _unbound_parameters(function)
+            self._arguments_model = _arguments_model(self.name, self._parameters)
+            self._json_schema = self._arguments_model.model_json_schema()
         except (NameError, ValueError, PydanticUserError) as error:
-            why = str(error).partition(". ")[0]
-            raise UserError(f"The parameters of the tool {self.name} cannot be described in JSON: {why}") from None
+            reason = str(error).partition(". ")[0]
+            raise UserError(f"The parameters of the tool {self.name} cannot be described in JSON: {reason}") from None
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        description, notes = _read_docstring(self._docstring)
-        properties = {
-            name: {key: value for key, value in field.items() if key != "title"}
-            | ({"description": notes[name]} if name in notes else {})
-            for name, field in self._json_schema["properties"].items()
-        }
+        """The tool's description for the model, in OpenAI's format."""
+        description, argument_descriptions = self._parse_docstring()
+        properties = {}
+        for name, field in self._json_schema["properties"].items():
+            properties[name] = {key: value for key, value in field.items() if key != "title"}
+            if name in argument_descriptions:
+                properties[name]["description"] = argument_descriptions[name]
         parameters = {"type": "object", "properties": properties, "required": self._json_schema.get("required", [])}
         if "$defs" in self._json_schema:
             parameters["$defs"] = self._json_schema["$defs"]
@@ -65,43 +65,73 @@ class FunctionTool:
         return {"type": "function", "function": function}
 
     def bind(self, arguments: str | Mapping[str, Any]) -> Callable[[], Any]:
-        """The call, with each argument converted to its parameter's type."""
+        """Return the function with the model's arguments bound to it, each converted to its parameter's type.
+
+        `arguments` is a dict or its JSON. Raises `BadArguments` if they do not fit the signature.
+        """
         from pydantic import ValidationError
 
-        arguments = arguments or {}
-        validate: Any = self._model.model_validate_json if isinstance(arguments, str) else self._model.model_validate
         try:
-            given = [(p, value) for p, (_, value) in zip(self._parameters, validate(arguments), strict=True)]
+            if arguments and isinstance(arguments, str):
+                validated = self._arguments_model.model_validate_json(arguments)
+            else:
+                validated = self._arguments_model.model_validate(arguments or {})
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc'])) or 'arguments'}: {fault['msg']}" for fault in error.errors())
-            raise BadArguments("; ".join(faults)) from None
-        by_position = [value for p, value in given if p.kind is p.POSITIONAL_ONLY]
-        by_name = {p.name: value for p, value in given if p.kind is not p.POSITIONAL_ONLY}
-        return partial(self.function, *by_position, **by_name)
+            problems = []
+            for problem in error.errors():
+                path = ".".join(map(str, problem["loc"])) or "arguments"
+                problems.append(f"{path}: {problem['msg']}")
+            raise BadArguments("; ".join(problems)) from None
+
+        positional = []
+        keywords = {}
+        for parameter, (_, value) in zip(self._parameters, validated, strict=True):
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                keywords[parameter.name] = value
+        return partial(self.function, *positional, **keywords)
+
+    def _parse_docstring(self) -> tuple[str, dict[str, str]]:
+        """Return the docstring's text before its first section, and the description of each argument by name."""
+        from docstring_parser import ParseError
+        from docstring_parser.google import GoogleParser, Section, SectionType
+
+        description = _FIRST_SECTION.split(self._docstring, maxsplit=1)[0].strip()
+        if not self._parameters:
+            return description, {}
+        # The parser is given only the sections that are needed, so that a loosely written `Raises:` cannot fail it.
+        parser = GoogleParser([Section(title, "param", SectionType.MULTIPLE) for title in _ARGUMENT_SECTIONS])
+        try:
+            entries = parser.parse(self._docstring).params
+        except ParseError:  # The model can still read a malformed `Args:` section as a part of the description.
+            return self._docstring, {}
+        return description, {entry.arg_name: _on_one_line(entry.description or "") for entry in entries}
 
 
-def _open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those that the model fills in. What `functools.partial` has bound is not the model's to see or change."""
-    bound = function.keywords if isinstance(function, partial) else {}
-    parameters = inspect.signature(function, eval_str=True).parameters.values()
-    return [p for p in parameters if p.name not in bound and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+def _on_one_line(text: str) -> str:
+    return re.sub(r"\s*\n\s*", " ", text.strip())
 
 
-def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The text before the first section, and the entries of a Google-style `Args:` section."""
-    description: list[str] = []
-    notes: dict[str, str] = {}
-    heading, name, entry_indent = None, None, len(docstring)
-    for line in docstring.splitlines():
-        indent = len(line) - len(line.lstrip())
-        if line.rstrip() in _ARGUMENTS_HEADINGS or line.startswith(_OTHER_HEADINGS):
-            heading = line.rstrip()
-        elif heading is None:
-            description.append(line)
-        elif heading in _ARGUMENTS_HEADINGS:
-            if (entry := _ENTRY.fullmatch(line)) and indent <= entry_indent:
-                name, entry_indent = entry[1], indent
-                notes[entry[1]] = entry[2].strip()
-            elif name and indent > entry_indent:
-                notes[name] = f"{notes[name]} {line.strip()}".strip()
-    return "\n".join(description).strip(), notes
+def _unbound_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the parameters that the model fills in. It may neither see nor change those that `partial` has bound."""
+    bound_keywords = function.keywords if isinstance(function, partial) else {}
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [
+        parameter
+        for parameter in inspect.signature(function, eval_str=True).parameters.values()
+        if parameter.name not in bound_keywords and parameter.kind not in variadic
+    ]
+
+
+def _arguments_model(tool_name: str, parameters: list[inspect.Parameter]) -> "type[BaseModel]":
+    """Return a pydantic model with one field for each parameter, in the same order."""
+    from pydantic import ConfigDict, Field, create_model
+
+    fields: dict[str, Any] = {}
+    for number, parameter in enumerate(parameters):
+        annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # The real name is only an alias, because pydantic reserves field names such as `schema` and `copy`.
+        fields[f"field_{number}"] = (Annotated[annotation, Field(alias=parameter.name)], default)
+    return create_model(tool_name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)

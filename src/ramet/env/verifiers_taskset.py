@@ -1,6 +1,10 @@
-"""A verifiers taskset as an `Environment`. verifiers plays the episode, and the gateway records its model calls.
+"""Runs a taskset of the `verifiers` library as an `Environment`. A source chooses this with `env.taskset`.
 
-verifiers' config for a source, without the defaults that would leave the machine.
+verifiers runs each episode with its own agents and rewards. This module points those agents at the episode's
+OpenAI-compatible endpoint, so that their model calls are recorded and trained on, and turns verifiers' traces into a
+`Result`. It also replaces or refuses those defaults of verifiers that would send data or keys off the machine.
+
+Only the workers of such a source import this module.
 """
 
 import copy
@@ -32,64 +36,87 @@ try:
 except ImportError as error:
     raise UserError(f"env.taskset needs verifiers 0.4 ({error}). Run: pip install 'ramet[verifiers]'") from None
 
+_PRIME_KEY_VARIABLE = "PRIME_API_KEY"
+_NO_KEY_VARIABLE = "RAMET_NO_API_KEY"
+"""A variable that is never set. verifiers needs the name of one, and sends a placeholder key when it is unset."""
+
+_KeyPath = tuple[str | int, ...]
+
 
 def environment(table: dict[str, Any]) -> Environment:
-    package = table["taskset"]["id"].rpartition("/")[2].partition("@")[0]  # An id may be `owner/name@version`.
+    """Build the environment that `table` describes. It has the keys of verifiers' own `[env]` table."""
+    # A taskset's id may have the form `owner/name@version`.
+    package = table["taskset"]["id"].rpartition("/")[2].partition("@")[0]
     code_versions.start_tracking(package.replace("-", "_").lower())
+
     config = resolve_config(table)
-    env = _seated(vf.environment_class(config.taskset.id, config.id))(config)
-    tasks = partial(map, _as_dict, env.taskset)
-    return Environment(list(tasks()) if env.taskset.bounded else tasks, partial(_rollout, env), setup=env.serving)
+    env_class = _with_seats(vf.environment_class(config.taskset.id, config.id))
+    env = env_class(config)
+
+    def iterate_tasks() -> Iterator[Task]:
+        return map(_task_as_dict, env.taskset)
+
+    tasks = list(iterate_tasks()) if env.taskset.bounded else iterate_tasks
+    return Environment(tasks, partial(_rollout, env), setup=env.serving)
 
 
-def _as_dict(task: vf.Task[Any, Any, Any]) -> Task:
-    return {key: value for key, value in task.data.model_dump(mode="json").items() if key != "id" or value is not None}
+def _task_as_dict(task: vf.Task[Any, Any, Any]) -> Task:
+    """Return the task's data. A task without an id gets no "id" key, so that its index becomes its id."""
+    data = task.data.model_dump(mode="json")
+    return {key: value for key, value in data.items() if key != "id" or value is not None}
+
+
+# Running an episode
 
 
 @dataclass
-class _Seating:
-    """Who speaks for each of verifiers' agents, in one episode."""
+class _SeatAssignment:
+    """Connects each of verifiers' agents, in one episode, to the ramet seat that answers its model calls."""
 
     policy: Policy
     roles: dict[str, vf.AgentConfig]
-    keys: ExitStack
-    trained: set[str] = field(default_factory=set)
+    """The config of each agent, by the name of its role."""
+    open_clients: ExitStack
+    trained_roles: set[str] = field(default_factory=set)
 
-    def seat(self, role: str, agent: vf.Agent) -> None:
-        # A shared server would keep a client for every key that it has seen, and each episode has a new key.
+    def connect(self, role: str, agent: vf.Agent) -> None:
+        # A shared interception server would keep a client for every key that it sees, and each episode has new keys.
         agent.interception = None
         config = self.roles[role]
-        if config.client is not None:  # an endpoint of its own, which we neither record nor train
+        if config.client is not None:  # The agent has an endpoint of its own, whose calls are not recorded.
             return
         if config.model is None:
             if not agent.trainable:
                 raise UserError(f"The agent {role!r} is not to be trained. Set its `model` to one of `[models]`.")
-            self.trained.add(role)
-        speaker = self.policy if len(self.roles) == 1 and role in self.trained else self.policy.seat(role, config.model)
-        agent.ctx = replace(agent.ctx, client=self.keys.enter_context(_client(speaker)))
+            self.trained_roles.add(role)
+        is_only_agent = len(self.roles) == 1 and role in self.trained_roles
+        seat = self.policy if is_only_agent else self.policy.seat(role, config.model)
+        agent.ctx = replace(agent.ctx, client=self.open_clients.enter_context(_client_config(seat)))
 
 
-_seating: ContextVar[_Seating] = ContextVar("seating")
+_current_seats: ContextVar[_SeatAssignment] = ContextVar("current_seats")
 
 
-def _seated(base: Any) -> Any:
-    """`Env.setup` is the one hook that sees an episode's agents before they run."""
+def _with_seats(env_class: Any) -> Any:
+    """Return a subclass of a verifiers `Env` that connects its agents to the current episode's seats."""
 
+    # `Env.setup` is the only hook that sees an episode's agents before they run.
     async def setup(self: vf.Env[Any], agents: vf.Agents[Any]) -> None:
-        await base.setup(self, agents)
-        seating = _seating.get()
-        for role in seating.roles:
-            seating.seat(role, getattr(agents, role))
+        await env_class.setup(self, agents)
+        seats = _current_seats.get()
+        for role in seats.roles:
+            seats.connect(role, getattr(agents, role))
 
-    return type(base.__name__, (base,), {"setup": setup})
+    return type(env_class.__name__, (env_class,), {"setup": setup})
 
 
 @contextmanager
-def _client(policy: Policy) -> Iterator[vf.EvalClientConfig]:
-    # verifiers takes a key only from the environment, and hides names with API_KEY in them from its subprocesses.
+def _client_config(policy: Policy) -> Iterator[vf.EvalClientConfig]:
+    """Yield the config of a verifiers client that calls `policy`."""
+    # verifiers reads a key only from an environment variable, and hides names with API_KEY from its subprocesses.
     variable = f"RAMET_API_KEY_{uuid.uuid4().hex}"
     os.environ[variable] = policy.api_key
-    os.unsetenv(variable)  # It stays in `os.environ`, but a process that a reward starts does not inherit it.
+    os.unsetenv(variable)  # The key stays in `os.environ`, but a process that a reward starts does not inherit it.
     try:
         yield vf.EvalClientConfig(base_url=policy.base_url, api_key_var=variable)
     finally:
@@ -98,41 +125,49 @@ def _client(policy: Policy) -> Iterator[vf.EvalClientConfig]:
 
 async def _rollout(env: vf.Env[Any], task: Task, policy: Policy) -> Result:
     task_type = env.taskset.task_type()
-    rebuilt = task_type(task_type.data_type().model_validate(task), env.config.taskset.task)
-    with ExitStack() as keys:
-        seating = _Seating(policy, agent_config_fields(env.config), keys)
-        _seating.set(seating)
-        episode = await env.run_episode(rebuilt, vf.ModelContext("policy", keys.enter_context(_client(policy))))
-    traces = [trace for trace in episode.traces if trace.agent.name in seating.trained]
+    verifiers_task = task_type(task_type.data_type().model_validate(task), env.config.taskset.task)
+    with ExitStack() as open_clients:
+        seats = _SeatAssignment(policy, agent_config_fields(env.config), open_clients)
+        _current_seats.set(seats)
+        model = vf.ModelContext("policy", open_clients.enter_context(_client_config(policy)))
+        episode = await env.run_episode(verifiers_task, model)
+
+    traces = [trace for trace in episode.traces if trace.agent.name in seats.trained_roles]
     if not env.complete(episode) or not all(trace.ok for trace in traces):
-        raise _failure(episode)
-    _check_scored(traces)
-    return _result(traces, by_seat=len(seating.roles) > 1)
+        raise _episode_error(episode)
+    _check_rewards(traces)
+    return _result_of_traces(traces, by_seat=len(seats.roles) > 1)
 
 
-def _failure(episode: vf.Episode[Any, Any, Any]) -> UserError:
-    errors = [error for trace in episode.traces if not trace.ok for error in trace.errors] + episode.errors
+def _episode_error(episode: vf.Episode[Any, Any, Any]) -> UserError:
+    """Return an exception for the first error that verifiers recorded in a failed episode."""
+    errors = [error for trace in episode.traces if not trace.ok for error in trace.errors]
+    errors += episode.errors
     if not errors:
         return UserError("verifiers calls the episode incomplete, and gives no reason.")
     first = errors[0]
-    # Failures are counted by the name of their class, which verifiers has kept only as text.
-    return type(first.type, (UserError,), {})(f"{first.type}: {first.message}\n{first.traceback or ''}".rstrip())
+    # Failures are counted by the name of their exception class, which verifiers has kept only as text.
+    error_class = type(first.type, (UserError,), {})
+    return error_class(f"{first.type}: {first.message}\n{first.traceback or ''}".rstrip())
 
 
-def _check_scored(traces: list[vf.Trace[Any, Any, Any]]) -> None:
-    """verifiers would call a missing reward 0."""
+def _check_rewards(traces: list[vf.Trace[Any, Any, Any]]) -> None:
+    """Raise `UserError` unless each trained agent has exactly one reward. verifiers would count a missing one as 0."""
     if not traces:
-        raise UserError("No agent played with the policy. Leave `model` and `client` unset for the one that should.")
+        raise UserError("No agent used the policy. Leave `model` and `client` unset for the agent to be trained.")
     role, runs = Counter(trace.agent.name for trace in traces).most_common(1)[0]
     if runs > 1:
         raise UserError(f"The agent {role!r} ran {runs} times in one episode, and a seat has only one reward.")
     if not any(trace.rewards for trace in traces):
         raise UserError("The episode has no reward. Give the task a `@vf.reward` method.")
-    if skipped := [name for trace in traces for name, reward in trace.rewards.items() if reward is None]:
-        raise UserError(f"verifiers did not compute the reward {skipped[0]!r}.")
+    for trace in traces:
+        for name, reward in trace.rewards.items():
+            if reward is None:
+                raise UserError(f"verifiers did not compute the reward {name!r}.")
 
 
-def _result(traces: list[vf.Trace[Any, Any, Any]], by_seat: bool) -> Result:
+def _result_of_traces(traces: list[vf.Trace[Any, Any, Any]], by_seat: bool) -> Result:
+    """Combine the trained agents' traces. With `by_seat`, each has its own reward, and its role before its names."""
     parts: dict[str, float] = {}
     metrics: dict[str, float] = {}
     info: dict[str, Any] = {}
@@ -140,69 +175,75 @@ def _result(traces: list[vf.Trace[Any, Any, Any]], by_seat: bool) -> Result:
         prefix = f"{trace.agent.name}/" if by_seat else ""
         parts |= {prefix + name: reward.value for name, reward in trace.rewards.items() if reward is not None}
         metrics |= {prefix + name: value for name, value in trace.metrics.items() if value is not None}
-        info |= {prefix + name: value for name, value in {"stop_condition": trace.stop_condition, **trace.info}.items()}
+        info[f"{prefix}stop_condition"] = trace.stop_condition
+        info |= {prefix + name: value for name, value in trace.info.items()}
     rewards = {trace.agent.name: trace.reward for trace in traces}
     return Result(rewards if by_seat else traces[0].reward, parts, metrics, info)
 
 
-_PRIME_KEY_VARIABLE = "PRIME_API_KEY"
-_NO_KEY_VARIABLE = "RAMET_NO_API_KEY"
-"""verifiers needs the name of a variable, and sends a placeholder when that is not set."""
+# Resolving verifiers' config
 
 
 def resolve_config(table: dict[str, Any]) -> vf.EnvConfig:
-    """`table` is verifiers' `[env]`."""
+    """Validate verifiers' `[env]` table, and return its config without the defaults that would leave the machine."""
     try:
         config = vf.resolve_env_config(copy.deepcopy(table))
     except ValidationError as error:
-        problems = [f"  {_key(*problem['loc'])}: {problem['msg']}" for problem in error.errors()]
-        raise UserError("\n".join(["verifiers refuses its keys:", *problems])) from None
+        problems = [f"  {_config_key(*problem['loc'])}: {problem['msg']}" for problem in error.errors()]
+        raise UserError("\n".join(["verifiers refuses these keys:", *problems])) from None
     except ModuleNotFoundError as error:
-        raise UserError(f"verifiers: {error} The import said: {error.__cause__ or error}") from None
+        raise UserError(f"verifiers: {error} The import failed with: {error.__cause__ or error}") from None
     if "interception" in table:
         raise UserError("env.args.interception has no effect: each run of an agent has a server of its own.")
     _refuse_retries(config.retries)
-    _refuse_unasked_hosted_endpoints(config, table)
-    _keep_keys_to_their_hosts(config, table)
+    _refuse_default_hosted_endpoints(config, table)
+    _restrict_default_api_keys(config, table)
+
     for role, agent in agent_config_fields(config).items():
         _refuse_retries(agent.retries, role)
-        if not runtime_is_local(agent.runtime) and "type" not in (table.get(role) or {}).get("runtime", {}):
-            _refuse_code_on_this_machine(config.agent_harnesses()[role], role)
-            setattr(config, role, agent.model_copy(update={"runtime": vf.SubprocessConfig()}))
+        if runtime_is_local(agent.runtime) or "type" in (table.get(role) or {}).get("runtime", {}):
+            continue
+        # The user chose no runtime, and verifiers' default is a cloud sandbox. The agent runs here instead.
+        _refuse_unsandboxed_commands(config.agent_harnesses()[role], role)
+        setattr(config, role, agent.model_copy(update={"runtime": vf.SubprocessConfig()}))
     return config
 
 
-def _refuse_code_on_this_machine(harness: vf.HarnessConfig, role: str) -> None:
-    """Whoever relies on verifiers' default expects a sandbox, which ours is not."""
+def _refuse_unsandboxed_commands(harness: vf.HarnessConfig, role: str) -> None:
+    """Refuse a harness that runs the model's commands, since a user who relies on the default expects a sandbox."""
     if vf.load_harness(harness).EXECUTES_CODE:
         raise UserError(
-            f"The harness {harness.id!r} runs the model's commands, so say where: set {_key(role, 'runtime.type')} to"
-            ' "docker" or another sandbox, or to "subprocess" to run them on this machine as you.'
-            f' For a chat without a shell, set {_key(role, "harness.id")} = "null".'
+            f"The harness {harness.id!r} runs the model's commands, so say where: set "
+            f'{_config_key(role, "runtime.type")} to "docker" or another sandbox, or to "subprocess" to run them on '
+            f'this machine as you. For a chat without a shell, set {_config_key(role, "harness.id")} = "null".'
         )
 
 
-def _refuse_retries(retries: vf.RetryConfig, *owner: str) -> None:
+def _refuse_retries(retries: vf.RetryConfig, *path: str) -> None:
     if retries.max_retries or any(rule.max_retries for rule in retries.rules):
         raise UserError(
-            f"{_key(*owner, 'retries')} would train a failed attempt on the reward of the next."
-            " Turn it off, and set env.retries, which starts the episode afresh."
+            f"{_config_key(*path, 'retries')} would train a failed attempt on the reward of the next. "
+            "Turn it off, and set env.retries, which starts the episode afresh."
         )
 
 
-def _refuse_unasked_hosted_endpoints(config: vf.EnvConfig, table: dict[str, Any]) -> None:
-    for path, client in _clients(config):
+def _refuse_default_hosted_endpoints(config: vf.EnvConfig, table: dict[str, Any]) -> None:
+    """Refuse a judge or client that would use Prime's hosted endpoint without the user having written its address."""
+    for path, client in _find_clients(config):
         if PRIME_INFERENCE_HOST in client.base_url and client.base_url not in repr(table):
             raise UserError(
-                f"{_key(*path, 'base_url')} is not set, so verifiers would send episodes to {client.base_url}."
-                " Set it, to that address if you mean it."
+                f"{_config_key(*path, 'base_url')} is not set, so verifiers would send episodes to {client.base_url}. "
+                "Set it to your own endpoint, or to that address if that is what you want."
             )
 
 
-def _keep_keys_to_their_hosts(config: vf.EnvConfig, table: dict[str, Any]) -> None:
-    """verifiers sends Prime's key to any `base_url`, and a taskset's default may do the same with OpenAI's."""
-    for path, client in _clients(config):
-        if client.api_key_var not in (_PRIME_KEY_VARIABLE, OPENAI_KEY_VARIABLE) or _names_a_key(table, *path):
+def _restrict_default_api_keys(config: vf.EnvConfig, table: dict[str, Any]) -> None:
+    """Send Prime's and OpenAI's keys only to their own hosts, unless the user has named the key for an endpoint.
+
+    By default verifiers sends Prime's key to any `base_url`, and a taskset's defaults may do the same with OpenAI's.
+    """
+    for path, client in _find_clients(config):
+        if client.api_key_var not in (_PRIME_KEY_VARIABLE, OPENAI_KEY_VARIABLE) or _user_named_key(table, path):
             continue
         url = urlsplit(client.base_url)
         if is_openai(client.base_url):
@@ -213,8 +254,8 @@ def _keep_keys_to_their_hosts(config: vf.EnvConfig, table: dict[str, Any]) -> No
             client.api_key_var = _NO_KEY_VARIABLE
 
 
-def _names_a_key(table: Any, *path: str | int) -> bool:
-    """Whether the user wrote an `api_key_var` for the endpoint at `path`."""
+def _user_named_key(table: Any, path: _KeyPath) -> bool:
+    """Tell whether the user wrote an `api_key_var` for the endpoint at `path`."""
     try:
         for key in path:
             table = table[key]
@@ -223,16 +264,17 @@ def _names_a_key(table: Any, *path: str | int) -> bool:
     return "api_key_var" in table
 
 
-def _clients(value: Any, *path: str | int) -> Iterator[tuple[tuple[str | int, ...], vf.BaseClientConfig]]:
-    """Every endpoint in a config, judges among them, with the keys that lead to it."""
+def _find_clients(value: Any, path: _KeyPath = ()) -> Iterator[tuple[_KeyPath, vf.BaseClientConfig]]:
+    """Yield every endpoint in a config, including those of judges, with the keys that lead to it."""
     if isinstance(value, vf.BaseClientConfig):
         yield path, value
     elif isinstance(value, BaseModel | dict | list):
-        for key, child in enumerate(value) if isinstance(value, list) else dict(value).items():
-            yield from _clients(child, *path, key)
+        children = enumerate(value) if isinstance(value, list) else dict(value).items()
+        for key, child in children:
+            yield from _find_clients(child, (*path, key))
 
 
-def _key(*path: str | int) -> str:
-    """A key of verifiers' table, as our config spells it."""
+def _config_key(*path: str | int) -> str:
+    """Spell a key of verifiers' table as the user writes it in a ramet config."""
     table = "env" if not path or path[0] in ("taskset", "agent") else "env.args"
     return ".".join(map(str, (table, *path)))

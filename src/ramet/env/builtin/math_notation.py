@@ -1,6 +1,8 @@
-"""Reads a final answer as people write it: with units, separators, e-notation, several parts, or in words.
+"""Reads a final answer as people write it, and translates it into the LaTeX that math-verify expects.
 
-math-verify expects LaTeX. Given anything else it still finds some value, such as the product of a word's letters.
+People add units, separate thousands, use e-notation, give a quantity in parts, or answer in words. Given such text,
+math-verify still finds some value, such as the product of a word's letters. `read_answer` is the entry point, and the
+`math` reward (`math_check.py`) calls it for both the expected answer and the reply's.
 """
 
 import re
@@ -9,47 +11,64 @@ from dataclasses import dataclass
 from decimal import Decimal
 from string import ascii_lowercase
 
+# Numbers
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _VALUE = re.compile(rf"(?<![\w.^/])(?:-?\d+ \d+/\d+|(?:{_NUMBER}|-?\.\d+)(?:/\d+)?)%?")
 """A number in a sentence. It may be a fraction, a mixed number or a percentage."""
+_SPACED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ '\u2019]|\\,|,\\! ?|\{,\})\d{3})+(?![\d/])")
+"""A number whose thousands are separated by spaces, apostrophes or LaTeX's spacing, such as `2 500 000`."""
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
+"""A number whose thousands are separated by commas."""
+_DECIMAL_COMMA = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)),(\d+)(\s*%|\s+[^\W\d_]+)?")
+"""A number such as `3,5` or `1.234,5`, which a percent sign or a unit may follow."""
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_MAY_BE_EULERS_NUMBER = re.compile(r"-?[2-9]e[-+][1-9]")
+"""A text such as `2e-1`, which is either 0.2 or 2e minus 1."""
+_TIME_OR_DATE = re.compile(r"\d{1,2}:\d\d(?::\d\d)?\s*(?:[ap]\.?m\.?)?|\d{4}-\d\d-\d\d|\d+/\d+/\d+", re.IGNORECASE)
+"""A time of day or a date."""
+_WITH_A_UNIT = re.compile(
+    rf"({_VALUE.pattern})(?:\s*(?:[cmk]m|[mk]g|m[lL]|°[CF]?)|\s\(?[mgsLlhNJWVK])(?:/[a-z]+)?(?:\^\{{?[23]\}}?)?\)?"
+)
+"""A number with an abbreviated unit, such as `12 cm^2`."""
+_UNIT_IN_BRACKETS = re.compile(r"(?<=[\w%])\s+\((?:[^\W\d_]{2}[^()\d\\]*(?:\^?[23])?|[$%]|[°ºmgsLl][CF23]?)\)")
+"""The unit in `7 (pears)`."""
+
+# Words
 _WORD = re.compile(
     r"(?<![\w\\{])[^\W\d_]{3,}|(?i:\b(?:no|is|it|of|to|so|we|he)\b)|(?<=\d )(?:ft|in|lb|oz|hr)\b|[\u3040-\u9fff]"
 )
-_NOT_WORDS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|inf|infinity|mod|max|min|gcd|lcm")
+"""Three letters or more, a common short word, a short unit after a number, or a Chinese or Japanese character."""
+_FUNCTION_NAME = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|inf|infinity|mod|max|min|gcd|lcm")
+_COMPARISON = re.compile(r"\b(?:than|least|most|not|between|over|under|above|below)\b", re.IGNORECASE)
+_MONTH = re.compile(r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December)\b")
+_SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_LIST_SEPARATOR = re.compile(r"\s*(?:[,;]?\s(?:and|or)\s|;|,\s)\s*")
+"""What stands between the items of a list."""
+_MAX_WORDS_OF_LIST_ITEM = 3
+
+# Markup
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{([^{}]*)\}")
 _LATEX_SPACE = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad|~")
 _DELIMITED = re.compile(
     r"(?<!\\)\$\$?((?:\\\$|[^$])+?)(?<!\\)\$\$?(?!\d)|\\\((.+?)\\\)|(?<!\\)\\\[(.+?)\\\]", re.DOTALL
 )
-_UNIT_IN_BRACKETS = re.compile(r"(?<=[\w%])\s+\((?:[^\W\d_]{2}[^()\d\\]*(?:\^?[23])?|[$%]|[°ºmgsLl][CF23]?)\)")
-_SPACED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ '\u2019]|\\,|,\\! ?|\{,\})\d{3})+(?![\d/])")
-_E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
-_MAY_BE_EULERS_NUMBER = re.compile(r"-?[2-9]e[-+][1-9]")
-_DECIMAL_COMMA = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)),(\d+)(\s*%|\s+[^\W\d_]+)?")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
-_CLOCK_TIME = re.compile(r"\d{1,2}:\d\d(?::\d\d)?\s*(?:[ap]\.?m\.?)?|\d{4}-\d\d-\d\d|\d+/\d+/\d+", re.IGNORECASE)
-_SEPARATOR = re.compile(r"\s*(?:[,;]?\s(?:and|or)\s|;|,\s)\s*")
-_WORDS_OF_AN_ITEM = 3
-_COMPARISON = re.compile(r"\b(?:than|least|most|not|between|over|under|above|below)\b", re.IGNORECASE)
-_MONTH = re.compile(r"\b(?:January|February|March|April|May|June|July|August|September|October|November|December)\b")
+"""A formula between dollar signs, or between LaTeX's other delimiters for math."""
 _ASCII_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2044": "/"})
-_WITH_A_UNIT = re.compile(
-    rf"({_VALUE.pattern})(?:\s*(?:[cmk]m|[mk]g|m[lL]|°[CF]?)|\s\(?[mgsLlhNJWVK])(?:/[a-z]+)?(?:\^\{{?[23]\}}?)?\)?"
-)
-_SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A final answer, with the values that it may stand for."""
+
     text: str
-    """As it is written, apart from LaTeX's markup for text."""
+    """The answer as it is written, without LaTeX's markup for text."""
     formulas: tuple[str, ...] = ()
-    """In LaTeX, each value that it may stand for. There is none if it is in words, or is a quantity in parts."""
+    """Each possible value, in LaTeX. There is none if the answer is in words, or is a quantity in parts."""
 
     @property
     def spelling(self) -> str:
-        """Equal for two answers that differ only in spaces, in brackets around a letter, or in the case of words."""
+        """The text without spaces, ordinal endings, brackets around a lone letter, or the letter case of words."""
         text = re.sub(r"^\(([A-Z])\)$", r"\1", self.text)
         text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text)
         text = re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", text)
@@ -57,51 +76,70 @@ class Answer:
 
     @property
     def parts(self) -> list[str]:
-        """The numbers of a quantity in parts, such as 3 hours 20 minutes, or of a time of day."""
+        """The numbers of a time of day or of a quantity in parts, such as 3 hours 20 minutes. Otherwise it is empty."""
         found = re.findall(r"\d+(?:\.\d+)?|(?<![a-z])[ap](?=\.?m\b)", self.text.casefold())
-        return [part.lstrip("0") for part in found] if sum(part[0].isdigit() for part in found) > 1 else []
+        number_count = sum(part[0].isdigit() for part in found)  # The others are the "a" or "p" of a.m. or p.m.
+        return [part.lstrip("0") for part in found] if number_count > 1 else []
 
 
 def read_answer(written: str) -> Answer:
-    """Read a final answer that stands alone, as in a box."""
-    latex = with_plain_numbers(_in_ascii(written))
+    """Read a final answer that stands alone, such as the content of a box."""
+    latex = with_plain_numbers(_to_ascii(written))
     latex = _UNIT_IN_BRACKETS.sub("", latex).strip().rstrip(".").strip() or latex
     is_delimited = _DELIMITED.search(latex) is not None
     latex = _DELIMITED.sub(lambda match: match[match.lastindex or 0], latex).strip()
-    text = " ".join(_LATEX_SPACE.sub(" ", _TEXT_COMMAND.sub(r" \1 ", latex)).split())
-    text = re.sub(r"\\?[$€£¥₹]", "", text).replace("\\%", "%").strip()
+    text = _without_text_markup(latex)
 
-    if _CLOCK_TIME.fullmatch(text):
+    if _TIME_OR_DATE.fullmatch(text):
         return Answer(text)
-    if _MAY_BE_EULERS_NUMBER.fullmatch(written.strip("$ ")):
-        return Answer(written.strip("$ "), (text, written.strip("$ ").replace("e", " e ")))
+    undelimited = written.strip("$ ")
+    if _MAY_BE_EULERS_NUMBER.fullmatch(undelimited):
+        return Answer(undelimited, (text, undelimited.replace("e", " e ")))
     decimal = decimal_comma_reading(text)
-    if decimal and not re.search(r",0+$", text):  # or the one root -3 would pass for the two of "-3,0"
+    # "-3,0" is read only as a list, or else the single root -3 would pass for the two roots -3 and 0.
+    if decimal and not re.search(r",0+$", text):
         return Answer(text, (text.replace(",", ", "), decimal))
-    items = _SEPARATOR.split(text)
-    if len(items) > 1 and all(len(item.split()) <= _WORDS_OF_AN_ITEM for item in items):
-        values = [_single_value(item) for item in items]
-        if all(values):
-            return Answer(text, (", ".join(map(str, values)),))
-    if _is_in_words(text) and not (is_delimited and not _TEXT_COMMAND.search(latex) and " " not in text):
-        return Answer(text, _values_of_words(text))
+    number_list = _list_of_numbers(text)
+    if number_list:
+        return Answer(text, (number_list,))
+    # Between math delimiters, an unbroken run of letters is a product of variables and not a word.
+    is_run_of_variables = is_delimited and not _TEXT_COMMAND.search(latex) and " " not in text
+    if _is_in_words(text) and not is_run_of_variables:
+        return Answer(text, _formulas_of_words(text))
     if _VALUE.fullmatch(text):
-        return Answer(text, (_as_latex(text),))
-    measured = None if is_delimited else _WITH_A_UNIT.fullmatch(text)
-    if measured:  # its letters may also be variables
-        return Answer(text, (_as_latex(measured[1]), _mended_formula(latex)))
-    return Answer(text, (_mended_formula(latex),))
+        return Answer(text, (_number_to_latex(text),))
+    measurement = None if is_delimited else _WITH_A_UNIT.fullmatch(text)
+    if measurement:  # The letters of the unit may also be variables, so there are two readings.
+        return Answer(text, (_number_to_latex(measurement[1]), _calculator_to_latex(latex)))
+    return Answer(text, (_calculator_to_latex(latex),))
 
 
-def _mended_formula(latex: str) -> str:
-    """Write as LaTeX what is typed as on a calculator, such as `2*pi*10^-3`."""
+def _without_text_markup(latex: str) -> str:
+    """Remove LaTeX's commands for text and spacing, and any currency signs."""
+    text = _TEXT_COMMAND.sub(r" \1 ", latex)
+    text = " ".join(_LATEX_SPACE.sub(" ", text).split())
+    text = re.sub(r"\\?[$€£¥₹]", "", text)
+    return text.replace("\\%", "%").strip()
+
+
+def _list_of_numbers(text: str) -> str | None:
+    """Return a list such as "12 apples and 35 pears" as the LaTeX `12, 35`, or None if the text is no such list."""
+    items = _LIST_SEPARATOR.split(text)
+    if len(items) < 2 or any(len(item.split()) > _MAX_WORDS_OF_LIST_ITEM for item in items):
+        return None
+    numbers = [_only_number_in(item) for item in items]
+    return ", ".join(map(str, numbers)) if all(numbers) else None
+
+
+def _calculator_to_latex(latex: str) -> str:
+    """Turn the notation of a calculator, such as `2*pi*10^-3`, into LaTeX."""
     latex = re.sub(r"(?<!\\)[$€£¥₹]", "", latex).replace("**", "^").replace("°", r"^\circ ")
     latex = re.sub(r"(?<![a-zA-Z\\])pi\b", r"\\pi", latex)
     latex = re.sub(r"\^(-\d+)", r"^{\1}", latex)
     return re.sub(r",?\s(?:and|or)\s(?![^{]*\})", ", ", latex)
 
 
-def _in_ascii(text: str) -> str:
+def _to_ascii(text: str) -> str:
     """Spell out what a word processor writes as one character: dashes, wide digits, powers, fractions and roots."""
     text = re.sub(r"[⁻⁰¹²³⁴-⁹]+", lambda match: f"^{{{match[0]}}}", text)
     text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)
@@ -117,46 +155,54 @@ def with_plain_numbers(text: str) -> str:
 
 
 def decimal_comma_reading(text: str) -> str | None:
-    """Return what `3,5` or `1.234,5` is with a decimal comma. `1,234` is taken to have a thousands separator."""
+    """Read `3,5` or `1.234,5` as a number with a decimal comma. Return None for other text, including `1,234`."""
     match = _DECIMAL_COMMA.fullmatch(text)
     if not match or _THOUSANDS.match(text):
         return None
-    return f"{match[1].replace('.', '')}.{match[2]}" + (r"\%" if "%" in text else "")
+    whole_part = match[1].replace(".", "")
+    percent_sign = r"\%" if "%" in text else ""
+    return f"{whole_part}.{match[2]}{percent_sign}"
 
 
 def words_in(text: str) -> list[str]:
-    """Find the words, and pass over functions and products of variables such as `xyz`."""
-    return [word for word in _WORD.findall(text) if not _NOT_WORDS.fullmatch(word) and not _are_neighbours(word)]
+    """Return the words in a text. Function names such as `sin`, and products such as `xyz`, are not words."""
+    candidates = _WORD.findall(text)
+    return [word for word in candidates if not _FUNCTION_NAME.fullmatch(word) and not _is_product_of_variables(word)]
 
 
-def _are_neighbours(letters: str) -> bool:
+def _is_product_of_variables(letters: str) -> bool:
+    """Tell whether the letters are neighbours in the alphabet, in any order, as in `xyz` or `cab`."""
     return len(letters) > 2 and "".join(sorted(letters)) in ascii_lowercase
 
 
 def _is_in_words(text: str) -> bool:
+    """Tell whether the text has words, and none of the signs of a formula apart from a unit such as `cm^2`."""
     without_squared_unit = re.sub(r"(?<=[a-z]{2})\^\{?[23]\}?$", "", text)
     return bool(words_in(text)) and not re.search(r"[\\^=+*<>{}]|\w\(", without_squared_unit)
 
 
-def _values_of_words(text: str) -> tuple[str, ...]:
+def _formulas_of_words(text: str) -> tuple[str, ...]:
+    """Return the value of an answer such as "seven" or "7 pears", or nothing for one such as "east"."""
     if text.casefold() in _SMALL_NUMBERS:
         return (str(_SMALL_NUMBERS.index(text.casefold())),)
-    value = _single_value(text)
+    value = _only_number_in(text)
     return (value,) if value else ()
 
 
-def _single_value(text: str) -> str | None:
-    """Return the one number among a text's words, as in `7 pears`, in LaTeX."""
+def _only_number_in(text: str) -> str | None:
+    """Return, in LaTeX, the number in a text such as "7 pears" or "5 million". Return None unless it has just one."""
     values = _VALUE.findall(text)
     rest = _VALUE.sub("", text).strip()
     if len(values) != 1 or (rest and not _is_in_words(rest)):
         return None
-    if _COMPARISON.search(text) or _MONTH.match(rest):  # the words are a part of the answer
-        return None
+    if _COMPARISON.search(text) or _MONTH.match(rest):
+        return None  # The words are a part of the answer, as in "more than 7" or "February 3".
     scale = re.search(rf"\d ({'|'.join(_SCALES)})\b", text)
-    return _as_latex(values[0]) + (rf" \times {_SCALES[scale[1]]}" if scale else "")
+    latex = _number_to_latex(values[0])
+    return rf"{latex} \times {_SCALES[scale[1]]}" if scale else latex
 
 
-def _as_latex(value: str) -> str:
+def _number_to_latex(value: str) -> str:
+    """Write a number that `_VALUE` matches in LaTeX."""
     value = re.sub(r"^(-?\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", value)
     return value.replace(",", "").replace("%", r"\%")

@@ -1,4 +1,30 @@
-"""What the launcher and a worker say to each other, and the socket that carries it."""
+"""The messages between the launcher (the main process of a run) and one environment worker, and their socket.
+
+Every message is a verb, a number and a pickled payload.
+
+From the launcher to the worker:
+
+    verb           number        payload
+    start          job number    the `WorkerJob` to run
+    cancel         job number    None
+    reply          call number   the `Reply` to a model call, or the `UserError` that the call raises
+
+From the worker to the launcher:
+
+    call           job number    (call number, `ChatCall`)
+    cancel_call    job number    the number of a call that the rollout no longer waits for
+    event          job number    a `RolloutEvent`, such as a tool's error
+    limit_hit      job number    the name of the resource limit on which the job is about to fail
+    end            job number    the `JobResult`
+    unhealthy      0             why the worker should be replaced
+    loaded_files   0             the user's Python files that the worker has loaded since it last sent this
+
+`Channel` uses three more verbs internally, to send a task only once for all the rollouts of a group:
+
+    task           task key      the task
+    rollout        job number    (task key, a `RolloutJob` without its task), which is delivered as `start`
+    forget_task    task key      None
+"""
 
 import asyncio
 import pickle
@@ -8,61 +34,60 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from ramet.env.jobs import (
-    JobResult,
-    RolloutJob,
-)
-from ramet.env.tasks import own_copy
+from ramet.env.jobs import JobResult, RolloutJob
+from ramet.env.tasks import copy_task
 from ramet.rollouts import Task
 
-
-def not_plain_data(error: Exception) -> JobResult:
-    return JobResult("error", None, "pickle", f"Tasks and tools must be plain data, like JSON's: {error}")
-
-
-# To the worker:   ("start", job number, Job), ("cancel", job number, None), ("answer", question number, value or error)
-# To the launcher: ("ask", job number, (question number, Chat)), ("withdraw", job number, question number),
-#                  ("report", job number, caught_errors.Report), ("end", job number, Ending)
-# Between the two channels alone: ("task", key, Task), ("rollout", job number, (key, Rollout)), ("forget", key, None)
+MessageHandler = Callable[[str, int, Any], None]
+"""A function that is called with the verb, the number and the payload of each message that arrives."""
 
 _HEADER = struct.Struct("!16sQQ")
-"""A frame starts with its verb, its number, and the length of its pickled payload."""
+"""A message starts with its verb, its number, and the length of its pickled payload."""
+
+
+def pickling_failure(error: Exception) -> JobResult:
+    """Return the result of a job whose data could not be passed from one process to the other."""
+    return JobResult("error", cause="pickle", error=f"Tasks and tools must be plain data, like JSON's: {error}")
 
 
 class Channel(asyncio.Protocol):
-    """Pickled frames, over a socket pair that only our two processes hold.
+    """One end of the connection. Pickle is safe here, since only the two processes hold the socket pair.
 
-    What is sent in one turn of the loop arrives together, so an episode's concurrent calls are seen at once.
-    A task is sent once for all of its rollouts that run at the same time, and each is given a copy of its own.
+    Messages that are sent in one iteration of the event loop arrive together, so the launcher sees an episode's
+    concurrent calls at the same time.
     """
 
-    def __init__(self, receive: Callable[[str, int, Any], None]) -> None:
-        self._receive = receive
+    def __init__(self, on_message: MessageHandler) -> None:
+        self._on_message = on_message
         self._incoming = bytearray()
         self._outgoing: list[bytes] = []
         self._tasks: dict[int, Task] = {}
-        """The tasks that the worker holds, by the `id` that they have in the launcher."""
-        self._task_keys: dict[int, int] = {}
-        """In the launcher, the key of each running rollout's task."""
+        """The tasks that the worker holds. A task's key is the `id()` that it has in the launcher."""
+        self._task_key_by_job: dict[int, int] = {}
+        """In the launcher, the task key of each running rollout."""
         self.closed = asyncio.Event()
 
     @classmethod
-    async def open(cls, connection: socket.socket, receive: Callable[[str, int, Any], None]) -> Self:
-        _, channel = await asyncio.get_running_loop().create_unix_connection(lambda: cls(receive), sock=connection)
+    async def open(cls, connection: socket.socket, on_message: MessageHandler) -> Self:
+        """Return a channel over one end of a socket pair."""
+        loop = asyncio.get_running_loop()
+        _, channel = await loop.create_unix_connection(lambda: cls(on_message), sock=connection)
         return channel
 
     def send(self, verb: str, number: int, payload: Any) -> None:
+        """Queue a message. The payload is pickled at once, so a pickling error is raised here."""
         if not isinstance(payload, RolloutJob):
             self._write(verb, number, payload)
             return
-        key = id(payload.task)
-        if key not in self._tasks:
-            self._write("task", key, payload.task)
-            self._tasks[key] = payload.task
-        self._task_keys[number] = key
-        self._write("rollout", number, (key, replace(payload, task={})))
+        task_key = id(payload.task)
+        if task_key not in self._tasks:
+            self._write("task", task_key, payload.task)
+            self._tasks[task_key] = payload.task
+        self._task_key_by_job[number] = task_key
+        self._write("rollout", number, (task_key, replace(payload, task={})))
 
     def close(self) -> None:
+        """Close the connection at once, and drop any messages that have not been sent."""
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -70,7 +95,7 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._tasks.clear()
-        self._task_keys.clear()
+        self._task_key_by_job.clear()
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
@@ -85,37 +110,38 @@ class Channel(asyncio.Protocol):
             with memoryview(buffer)[_HEADER.size : end] as pickled:
                 try:
                     payload = pickle.loads(pickled)
-                except Exception as error:  # an object of a class that only the worker has imported
-                    verb, payload = "end", not_plain_data(error)
+                except Exception as error:  # The payload may hold an object of a class that only the worker has.
+                    verb = "end"
+                    payload = pickling_failure(error)
             del buffer[:end]
             self._deliver(verb, number, payload)
 
     def _deliver(self, verb: str, number: int, payload: Any) -> None:
         if verb == "task":
             self._tasks[number] = payload
-        elif verb == "forget":
+        elif verb == "forget_task":
             del self._tasks[number]
         elif verb == "rollout":
-            key, rollout = payload
-            self._receive("start", number, replace(rollout, task=own_copy(self._tasks[key])))
+            task_key, job = payload
+            self._on_message("start", number, replace(job, task=copy_task(self._tasks[task_key])))
         else:
-            if verb == "end" and number in self._task_keys:
-                self._forget_if_unused(self._task_keys.pop(number))
-            self._receive(verb, number, payload)
+            if verb == "end" and number in self._task_key_by_job:
+                self._forget_task_if_unused(self._task_key_by_job.pop(number))
+            self._on_message(verb, number, payload)
 
-    def _forget_if_unused(self, key: int) -> None:
-        if key not in self._task_keys.values():
-            del self._tasks[key]
-            self._write("forget", key, None)
+    def _forget_task_if_unused(self, task_key: int) -> None:
+        if task_key not in self._task_key_by_job.values():
+            del self._tasks[task_key]
+            self._write("forget_task", task_key, None)
 
     def _write(self, verb: str, number: int, payload: Any) -> None:
-        data = pickle.dumps(payload)
+        pickled = pickle.dumps(payload)
         if not self._outgoing:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outgoing += [_HEADER.pack(verb.encode(), number, len(data)), data]
+        self._outgoing += [_HEADER.pack(verb.encode(), number, len(pickled)), pickled]
 
     def _flush(self) -> None:
-        frames = self._outgoing
+        pieces = self._outgoing
         self._outgoing = []
         if not self._transport.is_closing():
-            self._transport.write(b"".join(frames))
+            self._transport.write(b"".join(pieces))
