@@ -1,4 +1,7 @@
-"""Environments for the tests, well and badly behaved."""
+"""Environments for the tests of whole runs, some well behaved and some not.
+
+`tests.runs.source(name, **args)` makes a source from the function of that name in this file.
+"""
 
 import asyncio
 import os
@@ -15,6 +18,7 @@ from ramet import Environment, Result
 
 
 async def ask(task, policy):
+    """Make one model call, and reward the share of its tokens that are in the lower half of the vocabulary."""
     reply = await policy.chat([{"role": "user", "content": f"task {task['number']}"}])
     return sum(token < 130 for token in reply.token_ids) / len(reply.token_ids) + reply.token_ids[0] / 1000
 
@@ -24,7 +28,7 @@ def numbered(count):
 
 
 def letters(count=100, jitter=0.0, iterator=False, turns=1):
-    """Rewards the lower half of the vocabulary."""
+    """Rewards tokens from the lower half of the vocabulary. `jitter` is the longest random wait before each turn."""
 
     async def rollout(task, policy):
         for _ in range(turns):
@@ -36,10 +40,13 @@ def letters(count=100, jitter=0.0, iterator=False, turns=1):
 
 
 def from_file(path):
+    """Has one task for each word of a file, so that a test can change the tasks."""
     return Environment([{"number": line} for line in Path(path).read_text().split()], ask)
 
 
 def uneven(slow_seconds, count=100):
+    """Takes ten times as long for its odd tasks as for its even ones."""
+
     async def rollout(task, policy):
         reward = await ask(task, policy)
         await asyncio.sleep(slow_seconds if task["number"] % 2 else slow_seconds / 10)
@@ -49,6 +56,8 @@ def uneven(slow_seconds, count=100):
 
 
 def constant(reward):
+    """Gives every episode the same reward, so that no group has an advantage."""
+
     async def rollout(task, policy):
         await ask(task, policy)
         return reward
@@ -57,24 +66,29 @@ def constant(reward):
 
 
 def long_prompt():
+    """Has prompts that exceed the `seq_len` of the tests."""
     return Environment([{"number": "x" * 500}] * 20, ask)
 
 
 def broken():
+    """Raises an exception in every episode."""
+
     async def rollout(task, policy):
         return task["no such key"]
 
     return Environment(numbered(100), rollout)
 
 
-def faulty(fault, marker=None, count=8):
-    """The first sibling of task 1 commits `fault`."""
+def faulty(fault, marker=None, count=8, began=None):
+    """Misbehaves in the first episode of task 1. That creates the file `began`, and its clean-up creates `marker`."""
 
     async def rollout(task, policy):
         reward = await ask(task, policy)
         if not policy.episode_id.endswith("-1-0"):
             await asyncio.sleep(0.1)
             return reward
+        if began and fault != "hang":
+            Path(began).touch()
         match fault:
             case "raise":
                 raise KeyError("planted")
@@ -101,6 +115,8 @@ def faulty(fault, marker=None, count=8):
                 return float(reply.finish_reason == "context")
             case "hang":
                 try:
+                    if began:
+                        Path(began).touch()
                     await asyncio.sleep(1000)
                 finally:
                     await asyncio.sleep(0.01)
@@ -109,15 +125,20 @@ def faulty(fault, marker=None, count=8):
     return Environment(numbered(count), rollout)
 
 
-def judged(down_file, down_at, seconds):
-    """Its judge goes down at task `down_at`, for `seconds`."""
+def judged(down_file, down_at, failed_probes):
+    """Has a judge that goes down at task `down_at`, and comes back once that many probe episodes have failed.
+
+    A probe is an episode that ramet runs to see whether an outage is over. `down_file` has a byte for each failed one.
+    """
 
     async def rollout(task, policy):
         down = Path(down_file)
         if task["number"] == down_at and not down.exists():
-            down.write_text(str(time.time() + seconds))
+            down.touch()
         reward = await ask(task, policy)
-        if down.exists() and time.time() < float(down.read_text()):
+        if down.exists() and down.stat().st_size < failed_probes:
+            if policy.episode_id.startswith("probe"):
+                down.write_bytes(down.read_bytes() + b"x")
             raise ConnectionError("the judge is down")
         return reward
 
@@ -125,10 +146,13 @@ def judged(down_file, down_at, seconds):
 
 
 def demonstrated():
+    """Has a demonstration in each task, as self-distillation needs."""
     return Environment([task | {"demonstration": "abba"} for task in numbered(20)], ask)
 
 
 def duel(opponent=None, paid=("first", "second")):
+    """Has two seats that compete. `opponent` names a frozen model, and `paid` lists the seats that get a reward."""
+
     async def rollout(task, policy):
         seats = {"first": policy.seat("first"), "second": policy.seat("second", model=opponent)}
         scores = await asyncio.gather(*(ask(task, seat) for seat in seats.values()))
@@ -163,7 +187,7 @@ def ranked(log):
 
 
 def flaky():
-    """Every episode fails at its first attempt."""
+    """Fails every episode at its first attempt."""
     tried = set()
 
     async def rollout(task, policy):
@@ -177,7 +201,7 @@ def flaky():
 
 
 def named(iterator=False):
-    """Odd tasks are always solved."""
+    """Has tasks with ids, and makes no model calls. The odd tasks are always solved."""
 
     async def rollout(task, policy):
         return 1.0 if task["number"] % 2 else 0.5
@@ -187,6 +211,8 @@ def named(iterator=False):
 
 
 def with_feedback():
+    """Answers each reply with a tool message."""
+
     async def rollout(task, policy):
         messages = [{"role": "user", "content": "go"}, {"role": "tool", "content": "before any reply"}]
         for answer in ("zzz", "qq", None):
@@ -197,7 +223,7 @@ def with_feedback():
 
 
 def picky():
-    """Task 2 always fails, and so does the first sibling of every task."""
+    """Always fails on task 2, and in the first episode of every task."""
 
     async def rollout(task, policy):
         if task["number"] == 2 or policy.episode_id.endswith("-0"):
@@ -209,6 +235,8 @@ def picky():
 
 
 def crashing():
+    """Ends its worker process in the first episode of every task."""
+
     async def rollout(task, policy):
         if policy.episode_id.endswith("-0"):
             await asyncio.sleep(0.2)
@@ -230,7 +258,7 @@ def paced(seconds):
 
 
 def looking():
-    """Its tasks hold PIL images."""
+    """Has tasks that hold PIL images."""
     import PIL.Image
 
     async def rollout(task, policy):
@@ -241,13 +269,13 @@ def looking():
 
 
 def with_a_daemon(**args):
-    """Each worker has a child that has left its session and its parent, as a sandbox's server might."""
+    """Starts a daemon in each worker, which leaves its session and its parent as a sandbox's server might."""
     subprocess.run(["setsid", "--fork", "sleep", "1000"], check=True)
     return letters(**args)
 
 
 def fatal_once(marker, turn):
-    """One episode has its worker killed from outside, at that turn of its first attempt."""
+    """Has its worker killed from outside once, at the given turn of one episode."""
 
     async def rollout(task, policy):
         for number in range(3):

@@ -17,16 +17,18 @@ async def whole(client, **request):
 
 
 async def streamed(client, **request):
-    message, finish_reason = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}, None
+    message = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
+    finish_reason = None
     async for chunk in await client.chat.completions.create(model="any", stream=True, **request):
-        delta, finish_reason = chunk.choices[0].delta.to_dict(), chunk.choices[0].finish_reason
+        delta = chunk.choices[0].delta.to_dict()
+        finish_reason = chunk.choices[0].finish_reason
         for key in message.keys() - {"role"}:
             message[key] += delta.get(key) or type(message[key])()
     return message, finish_reason
 
 
 async def adder(base_url, api_key, ask, cap):
-    """Has a tool called, gets a reply that is cut short, and asks for the rest."""
+    """Run the model's tool call, get a reply that is cut short, and ask for the rest."""
     messages = [{"role": "user", "content": "What is 2 + 3?"}]
     async with AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0) as client:
         message, finish_reason = await ask(client, messages=messages, tools=TOOLS, temperature=0.1)

@@ -18,6 +18,7 @@ from ramet.orchestrate.health import MAX_SHOWN, TracebackLogger
 from ramet.orchestrate.sdk_tool_errors import count_sdk_tool_errors
 from ramet.orchestrate.train_metrics import train_metrics
 from ramet.records import Completion, Episode, Group, Request, Turn
+from tests.env.deadlines import start_deadlines_when
 from tests.orchestrate.mock_endpoint import completion, mock_endpoint
 from tests.runs import lines
 
@@ -99,8 +100,9 @@ def test_an_evaluation_prints_counts_and_records_each_cause(tmp_path, capsys):
     assert rome["messages"][2]["content"] == "Error: lookup raised NameError: name 'populations' is not defined"
 
 
-def test_a_tools_bug_is_kept_when_its_episode_then_times_out(tmp_path):
-    _, summary = evaluate(tmp_path, ["Hang", "Paris"], timeout={"idle": 1}, retries=1)
+def test_a_tools_bug_is_kept_when_its_episode_then_times_out(tmp_path, monkeypatch):
+    start_deadlines_when(monkeypatch, lambda job, attempt: attempt.caught.counts)
+    _, summary = evaluate(tmp_path, ["Hang", "Paris"], timeout={"idle": 0.1}, retries=1)
     assert summary["timeouts"] == 2 and summary["caught"] == {"tool_bug/lookup/NameError": 2}
 
 
@@ -131,7 +133,7 @@ def test_a_step_shows_its_counts_on_its_line_and_in_the_dashboard(tmp_path, caps
     assert findings((0, evaluation), (1, healthy), (1, {"time/eval": 1})) == {}
 
 
-def test_endless_causes_fill_neither_the_terminal_nor_the_episode_and_hide_no_bug(caplog):
+def test_many_distinct_errors_are_capped_but_do_not_hide_a_bug(caplog):
     rejections = [CaughtError("tool_error", "ValueError", "lookup", f"env.py:{line}", "text") for line in range(100)]
     tracebacks = TracebackLogger()
     for error in [*rejections, BUG]:
@@ -164,7 +166,7 @@ def test_an_attempt_that_lost_its_worker_is_not_counted():
         ([BAD_CALL] * 2, "skipped", "2 calls all had wrong arguments"),
     ],
 )
-def test_the_check_of_a_tool(reports, verdict, words):
+def test_ramet_check_judges_a_tool_by_its_failures(reports, verdict, words):
     (finding,) = check_caught_errors("mine", [episode_with(), *map(episode_with, reports)])
     assert (finding.name, finding.verdict) == ("tool lookup (mine)", verdict) and words in str(finding)
 

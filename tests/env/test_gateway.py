@@ -1,4 +1,4 @@
-"""The endpoint, as the real `openai` client meets it."""
+"""The gateway, the OpenAI-compatible endpoint of episodes, tested with the real `openai` client."""
 
 import asyncio
 import json
@@ -32,8 +32,11 @@ def reply(text="Hi ☃", finish_reason="stop", token_ids=(7, 8), **fields):
 
 
 class Scripted:
+    """A model that records its calls, and answers each with `outcome`, or raises it."""
+
     def __init__(self, outcome=None):
-        self.outcome, self.calls = outcome or reply(), []
+        self.outcome = outcome or reply()
+        self.calls = []
 
     async def __call__(self, chat):
         self.calls.append(chat)
@@ -43,8 +46,11 @@ class Scripted:
 
 
 class Stuck:
+    """A model that never answers."""
+
     def __init__(self):
-        self.called, self.cancelled = asyncio.Event(), asyncio.Event()
+        self.called = asyncio.Event()
+        self.cancelled = asyncio.Event()
 
     async def __call__(self, chat):
         self.called.set()
@@ -67,12 +73,13 @@ def client_of(policy, kind=openai.AsyncOpenAI):
 
 @asynccontextmanager
 async def episode(gateway, answer):
-    """Yields a client, which also carries the episode's policy and attempt."""
+    """Yield an OpenAI client for a new episode. It also carries the episode's `policy` and `attempt`."""
     attempt = Attempt(answer)
     with gateway.register(attempt) as secret:
         policy = Policy(RolloutJob({}, "episode", 0, gateway.base_url, secret), attempt.chat)
         async with client_of(policy) as client:
-            client.policy, client.attempt = policy, attempt
+            client.policy = policy
+            client.attempt = attempt
             yield client
 
 
@@ -82,7 +89,8 @@ async def test_a_request_becomes_the_call_that_policy_chat_would_make(gateway):
         {"role": "assistant", "content": None, "refusal": None, "tool_calls": [CALLS[0] | {"index": 0}]},
         {"role": "tool", "tool_call_id": "c1", "content": "1"},
     ]
-    async with episode(gateway, model := Scripted()) as client:
+    model = Scripted()
+    async with episode(gateway, model) as client:
         options = {"tools": TOOLS, "stop": "END", "max_tokens": 5, "temperature": 0, "logprobs": True}
         raw = await client.chat.completions.with_raw_response.create(model="any", messages=history, **options)
     plain = [
@@ -114,8 +122,10 @@ async def test_a_stream_adds_up_to_the_whole_reply(gateway, outcome, finish_reas
         calls = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
         return choice.index, choice.finish_reason, choice.message.content, choice.message.model_extra, calls
 
-    ask, state = ASK | {"tools": TOOLS, "n": 2, "logprobs": True}, ChatCompletionStreamState()
-    async with episode(gateway, model := Scripted(outcome)) as client:
+    ask = ASK | {"tools": TOOLS, "n": 2, "logprobs": True}
+    state = ChatCompletionStreamState()
+    model = Scripted(outcome)
+    async with episode(gateway, model) as client:
         whole = await client.chat.completions.create(**ask)
         stream = await client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
         async for chunk in stream:
@@ -129,7 +139,8 @@ async def test_a_stream_adds_up_to_the_whole_reply(gateway, outcome, finish_reas
 
 
 async def test_a_client_can_ask_for_one_call_or_none(gateway):
-    async with episode(gateway, model := Scripted(reply("raw", tool_calls=CALLS))) as client:
+    model = Scripted(reply("raw", tool_calls=CALLS))
+    async with episode(gateway, model) as client:
         one = await client.chat.completions.create(**ASK, tools=TOOLS, parallel_tool_calls=False)
         none = await client.chat.completions.create(**ASK, tools=TOOLS, tool_choice="none")
     assert [call.id for call in one.choices[0].message.tool_calls] == ["c1"]
@@ -152,9 +163,11 @@ async def test_calls_run_side_by_side_from_either_client(gateway):
     assert "".join(answer.choices[0].message.content for answer in answers) == "012345678"
 
 
-async def test_a_key_opens_its_own_seat_and_episode_while_that_runs(gateway):
-    async with episode(gateway, ours := Scripted()) as client:
-        async with episode(gateway, theirs := Scripted()) as other:
+async def test_a_key_works_only_for_its_own_seat_and_running_episode(gateway):
+    ours = Scripted()
+    async with episode(gateway, ours) as client:
+        theirs = Scripted()
+        async with episode(gateway, theirs) as other:
             judge = client.with_options(api_key=other.policy.seat("judge", "big").api_key)
             await judge.chat.completions.create(**ASK)
             assert [model.id async for model in judge.models.list()] == ["big"]
@@ -170,7 +183,8 @@ async def test_a_key_opens_its_own_seat_and_episode_while_that_runs(gateway):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_leaves_cancels_its_call(gateway, stream, caplog):
-    async with episode(gateway, model := Stuck()) as client:
+    model = Stuck()
+    async with episode(gateway, model) as client:
         call = asyncio.create_task(client.chat.completions.create(**ASK, stream=stream))
         await model.called.wait()
         call.cancel()
@@ -180,7 +194,8 @@ async def test_a_client_that_leaves_cancels_its_call(gateway, stream, caplog):
 
 
 async def test_the_end_of_an_episode_ends_its_open_calls(gateway):
-    async with episode(gateway, model := Stuck()) as client:
+    model = Stuck()
+    async with episode(gateway, model) as client:
         call = asyncio.create_task(client.chat.completions.create(**ASK))
         await model.called.wait()
         client.attempt.refuse_calls()
@@ -189,7 +204,8 @@ async def test_the_end_of_an_episode_ends_its_open_calls(gateway):
 
 
 async def test_a_call_that_fails_says_why(gateway):
-    async with episode(gateway, model := Scripted()) as client:
+    model = Scripted()
+    async with episode(gateway, model) as client:
         for model.outcome, code, words in [
             (reply("", "context", ()), "context_length_exceeded", "no room"),
             (PromptTooLong("Raise seq_len."), "context_length_exceeded", "Raise seq_len"),
@@ -201,7 +217,8 @@ async def test_a_call_that_fails_says_why(gateway):
 
 
 async def test_a_large_prompt_that_does_not_fit_is_rendered_for_only_one_of_its_choices(gateway):
-    async with episode(gateway, model := Scripted(PromptTooLong("Raise seq_len."))) as client:
+    model = Scripted(PromptTooLong("Raise seq_len."))
+    async with episode(gateway, model) as client:
         ask = {"model": "any", "messages": [{"role": "user", "content": "a" * 100_000}], "n": 128}
         with pytest.raises(openai.BadRequestError, match="Raise seq_len"):
             await client.chat.completions.create(**ask)
@@ -269,7 +286,8 @@ async def test_bad_requests_are_refused_by_name_and_reach_no_model(gateway):
         ("top_logprobs", 3),
     ]
     surrogate = json.dumps({"messages": [{"role": "user", "content": "\ud800"}]})
-    async with episode(gateway, model := Scripted()) as client:
+    model = Scripted()
+    async with episode(gateway, model) as client:
         for param, value in refused:
             with pytest.raises(openai.BadRequestError, match=param) as caught:
                 await client.chat.completions.create(**ASK | {param: value})
@@ -302,7 +320,7 @@ async def test_a_server_that_cannot_start_fails_the_run(gateway, monkeypatch):
     async with episode(gateway, Scripted()) as client:
         call = asyncio.ensure_future(client.models.list())
         with pytest.raises(RunError, match="ImportError"):
-            await client.attempt.ending
+            await client.attempt.result
         call.cancel()
 
 

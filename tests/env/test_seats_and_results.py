@@ -1,5 +1,7 @@
 """Seats, frozen models, results, group scores and per-source settings, in whole runs on a tiny model."""
 
+import asyncio
+
 import pytest
 
 import ramet
@@ -11,7 +13,8 @@ def test_both_seats_are_trained_and_reported_and_rae_resumes(model_folder, tmp_p
     settings = {"algo": {"type": "rae"}}
     config = rl_config(model_folder, tmp_path, [source("duel")], orchestrator=settings, deterministic=True)
     run = ramet.run("rl", config)
-    first, episode = steps(run)[0], lines(run, "episodes")[0]
+    first = steps(run)[0]
+    episode = lines(run, "episodes")[0]
     assert first["tokens/trained"] == first["tokens/sampled"]
     assert first["train/duel/seats/first"] + first["train/duel/seats/second"] == pytest.approx(5)
     assert (first["train/duel/parts/gap"], first["train/duel/metrics/two"]) == (0.5, 2)
@@ -66,7 +69,10 @@ def test_each_source_has_its_own_algorithm_and_group_size(model_folder, tmp_path
 def test_echo_trains_the_bodies_of_tool_messages_after_the_first_reply(model_folder, tmp_path):
     config = rl_config(model_folder, tmp_path, [source("with_feedback")], max_steps=1, seq_len=200)
     config["orchestrator"]["algo"] = {"type": "echo"}
-    run, tokenizer, model, logprobs = ramet.run("rl", config), tiny.tokenizer(), tiny.hf_model(model_folder), []
+    run = ramet.run("rl", config)
+    tokenizer = tiny.tokenizer()
+    model = tiny.hf_model(model_folder)
+    logprobs = []
     for episode in lines(run, "episodes"):
         tokens = tokenizer.apply_chat_template(episode["messages"][:2], add_generation_prompt=True)["input_ids"]
         for turn, body in zip(episode["turns"], ("zzz", "qq"), strict=False):
@@ -77,6 +83,17 @@ def test_echo_trains_the_bodies_of_tool_messages_after_the_first_reply(model_fol
     assert steps(run)[0]["loss/mean"] == pytest.approx(-0.1 * sum(logprobs) / len(logprobs), rel=1e-5)
 
 
-def test_tasks_per_minute_spaces_the_groups(model_folder, tmp_path):
-    run = ramet.run("rl", rl_config(model_folder, tmp_path, orchestrator={"tasks_per_minute": 120}, max_steps=1))
-    assert steps(run)[0]["time/wait"] >= 0.5
+def test_tasks_per_minute_spaces_the_groups(model_folder, tmp_path, monkeypatch):
+    day = 24 * 60 * 60
+    skipped_waits = []
+    sleep = asyncio.sleep
+
+    async def skip_long_sleeps(seconds):
+        if seconds > day / 2:
+            skipped_waits.append(round(seconds / day))
+            seconds = 0
+        await sleep(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", skip_long_sleeps)
+    ramet.run("rl", rl_config(model_folder, tmp_path, orchestrator={"tasks_per_minute": 60 / day}, max_steps=1))
+    assert skipped_waits == [1], "the first of the step's two groups starts at once, and the second a day later"

@@ -40,6 +40,7 @@ async def mirror(point: "Point", /, axis: Literal["x", "y"] = "x", schema: str |
 
 
 def calls(*pairs, errors=(), finish_reason="stop"):
+    """Return a reply that makes a tool call for each pair of a name and arguments."""
     made = [
         {"id": f"c{n}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         for n, (name, arguments) in enumerate(pairs)
@@ -52,7 +53,7 @@ ANSWER = Reply("Five.", {"role": "assistant", "content": "Five."}, "stop", [], [
 
 
 def scripted(*replies):
-    """A policy, and the calls that it gets."""
+    """Return a policy that gives these replies in turn, and the list of the calls that it gets."""
     asked = []
 
     async def ask(chat):
@@ -63,6 +64,7 @@ def scripted(*replies):
 
 
 async def results(tools, *pairs):
+    """Have the model make these tool calls, and return the text of each tool message."""
     conversation = await tool_loop(scripted(calls(*pairs), ANSWER)[0], QUESTION, tools)
     assert conversation[-1] == ANSWER.message
     return [message["content"] for message in conversation if message["role"] == "tool"]
@@ -102,6 +104,26 @@ def test_schemas_of_defaults_methods_and_partials():
     assert list(parameters(partial(add, b=1))["properties"]) == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("docstring", "description", "of_a"),
+    [
+        (None, "", None),
+        ("Add.\nTwice.\n\nReturns: The sum.", "Add.\nTwice.", None),
+        ("Add.\n\nExample:\n    f(1)\n\nArgs:\n    a (int): One.", "Add.\n\nExample:\n    f(1)", "One."),
+        ("Add.\n\nParameters:\n    a:\n        One,\n\n        or two.\n\nRaises:\n    Never", "Add.", "One, or two."),
+        ("Add.\n\nArgs:\n    a is a number", "Add.\n\nArgs:\n    a is a number", None),
+    ],
+)
+def test_descriptions_come_from_the_docstring(docstring, description, of_a):
+    def tool(a: int):
+        pass
+
+    tool.__doc__ = docstring
+    function = tool_schema(tool)["function"]
+    assert function["description"] == description
+    assert function["parameters"]["properties"]["a"].get("description") == of_a
+
+
 async def test_what_cannot_be_a_tool_is_refused():
     def wait(event: threading.Event):
         pass
@@ -112,7 +134,8 @@ async def test_what_cannot_be_a_tool_is_refused():
 
 
 async def test_calls_are_run_until_the_model_answers():
-    first, second = calls(("add", {"a": 2, "b": "3"})), calls(("mirror", {"point": {"x": 1, "y": 2}, "axis": "y"}))
+    first = calls(("add", {"a": 2, "b": "3"}))
+    second = calls(("mirror", {"point": {"x": 1, "y": 2}, "axis": "y"}))
     policy, asked = scripted(first, second, ANSWER)
     conversation = await tool_loop(policy, QUESTION, [add, mirror])
     assert conversation == [
@@ -187,7 +210,9 @@ async def test_the_turn_limit_and_a_full_context_end_it_on_the_models_message(fi
 
 
 async def test_blocked_tools_hold_up_neither_the_loop_nor_other_tools():
-    loop, started, release = asyncio.get_running_loop(), asyncio.Semaphore(0), threading.Event()
+    loop = asyncio.get_running_loop()
+    started = asyncio.Semaphore(0)
+    release = threading.Event()
 
     def block():
         loop.call_soon_threadsafe(started.release)

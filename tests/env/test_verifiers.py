@@ -31,7 +31,7 @@ def load(**env):
 
 
 def parts_of(episode, turn):
-    """What the taskset should give for that turn, worked out from our own record of it."""
+    """Return the reward parts that the taskset should give for a turn, worked out from ramet's record of it."""
     reply = episode["messages"][turn["reply"]]["content"] or ""
     return {"letters": 2 * sum(map(str.isalpha, reply)) / 6, "bonus": int(episode["task_id"].split("-")[1]) / 10}
 
@@ -83,7 +83,7 @@ def test_each_agent_is_a_seat(model_folder, tmp_path, frozen):
         ({"id": "duel-env", "train_right": False}, "'right' is not to be trained"),
     ],
 )
-def test_episodes_that_seats_cannot_express_are_refused(model_folder, tmp_path, args, message):
+def test_an_agent_that_cannot_be_mapped_to_a_seat_is_refused(model_folder, tmp_path, args, message):
     with pytest.raises(RunError, match=message):
         train(model_folder, tmp_path, {"orchestrator": {"batch_size": 2, "group_size": 2}}, args=args)
 
@@ -98,7 +98,7 @@ def test_episodes_that_seats_cannot_express_are_refused(model_folder, tmp_path, 
         ({"taskset": TASKSET | {"task": {"judges": [{"id": "reference"}]}}}, "env.taskset.task.judges.0.base_url"),
     ],
 )
-def test_what_verifiers_would_get_wrong_is_refused_on_loading(env, message):
+def test_a_bad_or_unsafe_verifiers_config_is_refused_on_loading(env, message):
     with pytest.raises(UserError, match=message):
         load(**env)
 

@@ -1,4 +1,4 @@
-"""Of four siblings, the first raises one error, the next two another, and the last is right."""
+"""In each group of four of this environment, one episode raises KeyError, two ValueError, and one works."""
 
 from ramet import Environment
 

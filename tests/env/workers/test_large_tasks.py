@@ -1,4 +1,4 @@
-"""A task is held once for its group, and large tasks are read a few at a time."""
+"""A task is sent to a worker once for its whole group, and large tasks are read a few at a time."""
 
 import asyncio
 import socket
@@ -20,10 +20,11 @@ def test_a_read_is_bounded_by_bytes_and_the_next_goes_on_from_there(monkeypatch)
 
 
 async def test_siblings_share_a_tasks_texts_but_not_what_a_rollout_can_change():
-    started, ended = asyncio.Queue(), asyncio.Queue()
-    ours, theirs = socket.socketpair()
-    launcher = await Channel.open(ours, lambda verb, number, ending: ended.put_nowait(number))
-    worker = await Channel.open(theirs, lambda verb, number, rollout: started.put_nowait(rollout.task))
+    started = asyncio.Queue()
+    ended = asyncio.Queue()
+    launcher_end, worker_end = socket.socketpair()
+    launcher = await Channel.open(launcher_end, lambda verb, number, result: ended.put_nowait(number))
+    worker = await Channel.open(worker_end, lambda verb, number, rollout: started.put_nowait(rollout.task))
     task = {"text": "x" * 10**6, "cases": [{"inputs": [1, 2]}], "seen": {1}, "board": np.zeros(2)}
 
     async def start(number):

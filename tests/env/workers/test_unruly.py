@@ -1,4 +1,7 @@
-"""An episode that runs away, sends bad arguments or wears its worker out ends alone. Edited code is never mixed in."""
+"""An episode that never stops, passes bad arguments or exhausts its worker does not harm the other episodes.
+
+A run also never mixes two versions of the user's code.
+"""
 
 from collections import Counter
 

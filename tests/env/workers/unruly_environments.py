@@ -1,4 +1,4 @@
-"""Environments in which task 1 runs away, sends bad arguments, or wears its worker out."""
+"""Environments whose rollouts never stop calling the model, pass bad arguments, or exhaust their worker."""
 
 import asyncio
 import contextlib
@@ -98,7 +98,7 @@ def long_game():
     return Environment(numbered(1), rollout)
 
 
-class Own(BaseException):
+class CustomBaseException(BaseException):
     pass
 
 
@@ -110,7 +110,7 @@ def throw(error):
     raise error
 
 
-def said(**fields):
+def with_reply(**fields):
     return [*HELLO, {"role": "assistant", "content": "a"} | fields, *HELLO]
 
 
@@ -125,14 +125,14 @@ REFUSED = [
     lambda policy: policy.chat(HELLO, tools=[3]),
     lambda policy: policy.chat("hi"),
     lambda policy: policy.chat([{"role": ["user"], "content": "hi"}]),
-    lambda policy: policy.chat(said(tool_calls="call")),
-    lambda policy: policy.chat(said(tool_calls=[3])),
-    lambda policy: policy.chat(said(extra=nested(150))),
-    lambda policy: policy.chat(said(extra=10**5000)),
+    lambda policy: policy.chat(with_reply(tool_calls="call")),
+    lambda policy: policy.chat(with_reply(tool_calls=[3])),
+    lambda policy: policy.chat(with_reply(extra=nested(150))),
+    lambda policy: policy.chat(with_reply(extra=10**5000)),
     lambda policy: policy.seat(SURROGATE).chat(HELLO),
     lambda policy: policy.seat("judge", model=["big"]).chat(HELLO),
     lambda policy: policy.seat("judge", model=SURROGATE).chat(HELLO),
-    lambda policy: policy.seat("judge", model=Own()).chat(HELLO),
+    lambda policy: policy.seat("judge", model=CustomBaseException()).chat(HELLO),
     lambda policy: Result(1, metrics={SURROGATE: 1}),
     lambda policy: Result(1, parts={SURROGATE: 1}),
     lambda policy: Result({"policy": 1, SURROGATE: 1}),
@@ -140,13 +140,15 @@ REFUSED = [
     lambda policy: Result(1, info={"huge": 10**5000}),
     lambda policy: Result(1, metrics={"a": float("inf")}),
     lambda policy: throw(ValueError(SURROGATE)),
-    lambda policy: throw(Own()),
+    lambda policy: throw(CustomBaseException()),
     lambda policy: throw(KeyboardInterrupt()),
 ]
 ACCEPTED = [
     lambda policy: policy.chat(HELLO, max_completion_tokens=1e18),
     lambda policy: policy.chat([{"role": "user", "content": SURROGATE, SURROGATE: 1}]),
-    lambda policy: Result(1, info={SURROGATE: SURROGATE, "file": Path(SURROGATE), "nan": float("nan"), "own": Own()}),
+    lambda policy: Result(
+        1, info={SURROGATE: SURROGATE, "file": Path(SURROGATE), "nan": float("nan"), "own": CustomBaseException()}
+    ),
 ]
 UP_TO_THE_TEMPLATE = [
     lambda policy: policy.chat([{"role": "user", "content": 3}]),
@@ -154,13 +156,13 @@ UP_TO_THE_TEMPLATE = [
     lambda policy: policy.chat([{"role": "user", "content": [3, None]}]),
     lambda policy: policy.chat([{"role": "user", "content": [{"type": "image_url", "image_url": 3}]}]),
     lambda policy: policy.chat([{"role": "user"}]),
-    lambda policy: policy.chat(said(content=[{"type": "text", "text": 3}])),
-    lambda policy: policy.chat(said(reasoning_content=3)),
-    lambda policy: policy.chat(said(tool_calls=[{"function": {"name": 3, "arguments": '"\\ud800"'}}])),
-    lambda policy: policy.chat(said(tool_calls=[{"function": {"name": "f", "arguments": "[" * 100_000}}])),
+    lambda policy: policy.chat(with_reply(content=[{"type": "text", "text": 3}])),
+    lambda policy: policy.chat(with_reply(reasoning_content=3)),
+    lambda policy: policy.chat(with_reply(tool_calls=[{"function": {"name": 3, "arguments": '"\\ud800"'}}])),
+    lambda policy: policy.chat(with_reply(tool_calls=[{"function": {"name": "f", "arguments": "[" * 100_000}}])),
     lambda policy: policy.chat(HELLO, tools=[{}]),
     lambda policy: policy.chat(HELLO, tools=[{"function": 3, SURROGATE: SURROGATE}]),
-    lambda policy: policy.chat(HELLO, train=Own()),
+    lambda policy: policy.chat(HELLO, train=CustomBaseException()),
     lambda policy: policy.chat(HELLO, max_completion_tokens=10**5000),
 ]
 ODD_CALLS = REFUSED + ACCEPTED + UP_TO_THE_TEMPLATE
