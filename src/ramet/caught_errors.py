@@ -68,7 +68,7 @@ class CaughtError:
     cause: str
     """The word to count the error by, which is usually the exception's type."""
     tool: str | None = None
-    place: str = ""
+    location: str = ""
     """Where the error was raised, as `error_location` gives it."""
     text: str = field(default="", compare=False)
     """The traceback, or the message if there is no traceback."""

@@ -199,7 +199,7 @@ async def test_a_tools_bug_is_told_from_an_error_that_its_input_explains():
         ("tool_bug", "AttributeError"),
         ("bad_call", "UnparsedCall"),
     ]
-    assert all("test_tool_loop.py" in report.place for report in reports[:-1])
+    assert all("test_tool_loop.py" in report.location for report in reports[:-1])
 
 
 @pytest.mark.parametrize(("finish_reason", "replies"), [("stop", 3), ("context", 1)])
