@@ -1,4 +1,4 @@
-"""An embedded engine on a tiny model, and the stock model as its reference."""
+"""Helpers that run the engine on a tiny model, and compare it with the Hugging Face model."""
 
 import pytest
 
@@ -15,14 +15,15 @@ def engine_for(model, cache_tokens=4096):
 
 
 def complete(engine, requests):
-    jobs = [engine.add(request) for request in requests]
+    """Run the requests to their end, and return their completions."""
+    sequences = [engine.add(request) for request in requests]
     while engine.busy:
         engine.step()
-    return [job.completion for job in jobs]
+    return [seq.completion for seq in sequences]
 
 
 def groups(temperature=1.0, count=3, siblings=4, max_tokens=12):
-    """Groups with one system prompt."""
+    """Return the requests of `count` groups. Siblings have the same prompt, and all prompts have a common prefix."""
     return [
         Request([*range(10, 30), *[40 + group] * (3 + group)], max_tokens, temperature, seed=100 * group + sibling)
         for group in range(count)

@@ -7,11 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def completion(text, finish_reason="stop", **message):
+    """Return the body of a chat completion with one choice."""
     choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": finish_reason}
     return {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
 
 
 def http(status, body, headers=""):
+    """Return the text of a raw HTTP response."""
     body = body if isinstance(body, str) else json.dumps(body)
     return f"HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}Content-Length: {len(body)}\r\n\r\n{body}"
 
@@ -30,7 +32,7 @@ FAULTS = {
     ),
     "hung up": ("ConnectionFailed", ""),
 }
-"""The cause that each is counted by, and what the server sends before it hangs up."""
+"""For each fault, the cause that an episode records, and the raw text that the server sends before it hangs up."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -49,7 +51,7 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def mock_endpoint(script):
-    """`script` maps a request's body to a completion, or to the raw response."""
+    """Yield a running server. `script` maps each request's body to a completion, or to the text of a raw response."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.script, server.requests, server.url = script, [], f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

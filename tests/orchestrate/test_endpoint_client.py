@@ -1,8 +1,10 @@
+"""Calls to an OpenAI-compatible endpoint: what is sent and read, and which failures are retried."""
+
 import asyncio
 import threading
-import time
 from contextlib import aclosing
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,8 +29,9 @@ def key(monkeypatch):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The waits between tries, which are noted and skipped."""
-    noted, sleep = [], asyncio.sleep
+    """Skip the waits between tries, and return a list of their lengths."""
+    noted = []
+    sleep = asyncio.sleep
 
     async def note(seconds):
         noted.extend([seconds] if seconds else [])
@@ -39,6 +42,7 @@ def pauses(monkeypatch):
 
 
 def in_turn(*answers):
+    """Return a mock endpoint that gives these answers, one for each request."""
     remaining = list(answers)
     return mock_endpoint(lambda _: remaining.pop(0))
 
@@ -86,11 +90,13 @@ async def test_a_fault_is_retried_with_back_off_and_then_raised_by_its_cause(fau
     assert (failure.typename, len(server.requests)) == (cause, 6)
 
 
-async def test_retry_after_is_honoured_in_seconds_and_as_a_date(pauses):
-    headers = "7", formatdate(time.time() + 1000, usegmt=True), "soon"
+async def test_retry_after_is_honoured_in_seconds_and_as_a_date(pauses, monkeypatch):
+    now = 1_700_000_000
+    monkeypatch.setattr("ramet.web.client.time", SimpleNamespace(time=lambda: now))
+    headers = "7", formatdate(now + 1000, usegmt=True), "soon"
     with in_turn(*(http(429, "", f"Retry-After: {value}\r\n") for value in headers), completion("")) as server:
         await ask(server)
-    assert 7 <= pauses[0] <= 7.5 and 900 < pauses[1] <= 1001 and pauses[2] <= 2
+    assert 7 <= pauses[0] <= 7.5 and 1000 < pauses[1] <= 1001 and pauses[2] <= 2
 
 
 async def test_a_remote_teacher_waits_as_it_is_told_and_says_so(pauses, caplog):
@@ -117,6 +123,19 @@ async def test_an_overflowing_context_ends_a_later_turn_and_refuses_a_first():
             await ask(server)
         with pytest.raises(RequestRefused):
             await ask(server, first=False)
+
+
+async def test_the_query_of_a_base_url_follows_the_route_and_stays_out_of_messages():
+    with in_turn(http(400, "no")) as server, pytest.raises(RequestRefused) as failure:
+        server.url += "/?api-version=1"
+        await ask(server)
+    assert server.requests[0]["path"] == "/v1/chat/completions?api-version=1"
+    assert "api-version" not in str(failure.value)
+
+
+def test_a_base_url_with_a_malformed_port_is_refused():
+    with pytest.raises(UserError, match="is not a URL"):
+        EndpointChatClient("mock", EndpointConfig(base_url="http://127.0.0.1:port/v1"))
 
 
 async def test_a_silent_endpoint_meets_the_deadline():

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from contextlib import aclosing
-from functools import partial
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
-import httpx
+import aiohttp
 import pytest
 
 import ramet
@@ -130,12 +131,14 @@ async def test_reasoning_goes_back_under_a_name_that_the_provider_takes(given, t
 async def test_openais_key_goes_only_to_openai_unless_it_is_named(base_url, named, sent, monkeypatch):
     seen = []
 
-    def unauthorized(request):
-        seen.append(request.headers.get("Authorization"))
-        return httpx.Response(401)
+    @asynccontextmanager
+    async def unauthorized(session, method, url, headers, **options):
+        seen.append(headers.get("Authorization"))
+        yield SimpleNamespace(status=401, headers={}, read=AsyncMock(return_value=b""))
 
-    # With a transport of its own, a client opens no connection and uses no proxy.
-    monkeypatch.setattr(httpx, "AsyncClient", partial(httpx.AsyncClient, transport=httpx.MockTransport(unauthorized)))
+    # The request is answered here, so no connection is opened.
+    monkeypatch.setattr(aiohttp.ClientSession, "_request", Mock(side_effect=AssertionError("A request was sent.")))
+    monkeypatch.setattr(aiohttp.ClientSession, "request", unauthorized)
     async with aclosing(EndpointChatClient("m", EndpointConfig(base_url=base_url, api_key_var=named))) as client:
         with pytest.raises(RequestRefused, match="from the variable OPENAI_API_KEY" if sent else "set api_key_var"):
             await say(client)

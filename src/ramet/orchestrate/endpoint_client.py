@@ -1,13 +1,14 @@
-"""A model behind an OpenAI-compatible endpoint. It gives text and counts, and no token ids, so it is never trained.
+"""The chat client for a model behind an OpenAI-compatible endpoint, such as a judge or the model of `ramet eval`.
 
-The body of a chat request, under the names that an endpoint takes.
+An endpoint returns text and token counts but no token ids, so its replies are never trained on.
 
-Providers disagree about two things, and a base URL does not tell which provider is behind it.
+Providers disagree about the names of two fields, and a base URL does not tell which provider is behind it. So the
+client learns the names from the endpoint's refusals:
 
-- The longest reply. DeepSeek ignores `max_completion_tokens`, and OpenAI's reasoning models refuse `max_tokens`.
-  So both are sent, until the endpoint refuses one.
-- The reasoning of earlier replies. DeepSeek needs it back as `reasoning_content`, which Groq and Cerebras refuse.
-  So it goes back under the name that the endpoint gave it, then under the other name, and else not at all.
+- The limit on a reply's length. DeepSeek ignores `max_completion_tokens`, and OpenAI's reasoning models refuse
+  `max_tokens`. Both are sent until the endpoint refuses one.
+- The reasoning of earlier replies. DeepSeek needs it back as `reasoning_content`, which Groq and Cerebras refuse. It is
+  sent under the name that the endpoint gave it, then under the other name, and finally not at all.
 """
 
 import asyncio
@@ -15,103 +16,115 @@ import json
 import re
 from collections.abc import Set
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from ramet.errors import UserError
 from ramet.orchestrate.chat_clients import CallContext, PromptTooLong
 from ramet.orchestrate.config import MAX_TOKENS_FIELDS, TEMPLATE_FIELD, SamplingConfig
 from ramet.records import Completion, Request, Turn
 from ramet.rollouts import TEMPLATE_FIELDS, ChatCall, FinishReason, Message, Reply
-from ramet.web.client import Retriable, Retrier, is_retriable, seconds_to_wait
+from ramet.web.client import HttpClient, HttpResponse, RetriableError, Retrier, TransportError
 from ramet.web.config import EndpointConfig, is_openai
 
-if TYPE_CHECKING:
-    import httpx
-
-
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported|not (supported|permitted|allowed)|unknown|unrecognized|unexpected", re.IGNORECASE
+)
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (model|context) length|max_model_len|(prompt|input) is too long", re.I
 )
 
 
 class EndpointError(UserError):
-    """Episodes that it ends are counted by the name of its subclass."""
+    """A call to an endpoint failed. The subclass's name is stored as the `cause` of an episode that it ends."""
 
 
 class RequestRefused(EndpointError):
+    """The endpoint refused the request, and would refuse it again."""
+
     field: str | None = None
     """The field that the endpoint objects to, if the request can be made without it."""
 
 
-class TransientError(EndpointError, Retriable):
-    pass
+class TransientError(EndpointError, RetriableError):
+    """A failure after which the same request is sent again."""
 
 
 class RateLimited(TransientError):
-    pass
+    """The endpoint answered 429."""
 
 
 class ServerError(TransientError):
-    pass
+    """The endpoint answered 408 or 5xx."""
 
 
 class ConnectionFailed(TransientError):
-    pass
+    """The connection could not be made, broke off, or stayed silent past the timeout."""
 
 
 class BrokenAnswer(TransientError):
-    pass
+    """The endpoint reported success, but sent no finished reply."""
+
+
+class _Answer(NamedTuple):
+    """A reply, with the token counts that the endpoint reported for it."""
+
+    reply: Reply
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class EndpointChatClient:
+    """A `ChatClient` that sends each call to the endpoint's `/chat/completions`."""
+
     def __init__(self, name: str, config: EndpointConfig) -> None:
-        import httpx
-
-        from ramet.web.client import HttpClient
-
         self.name = name
-        self._config = config
-        self._connections = HttpClient(config.credentials())
-        try:
-            base = httpx.URL(config.base_url or "")
-        except httpx.InvalidURL as error:
-            raise UserError(f"The base_url of {name} is not a URL: {error}") from None
-        self._url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
-        self._place = f"{name} at {self._url.copy_with(query=None)}"
+        self._timeout = config.timeout
+        self._http = HttpClient(config.credentials())
         self._retrier = Retrier(config.max_retries)
+        self._url = _chat_completions_url(name, config.base_url or "")
+        self._description = f"{name} at {self._url.partition('?')[0]}"
         self._reasoning_field = REASONING_FIELDS[0]
-        self._refused_fields = {"max_tokens"} if is_openai(str(base)) else set()
+        self._refused_fields = {"max_tokens"} if is_openai(self._url) else set()
 
     async def aclose(self) -> None:
-        await self._connections.aclose()
+        await self._http.aclose()
 
     def release(self, episode_id: str) -> None:
-        pass
+        """Do nothing, since this client keeps no state for an episode."""
 
     def check(self, sampling: SamplingConfig) -> None:
-        """Every setting is sent, and the endpoint judges it."""
+        """Accept any settings. They are all sent, and the endpoint judges them."""
 
     async def answer(self, call: ChatCall, context: CallContext) -> Turn:
+        """Answer one call. If the conversation has outgrown the endpoint's context, the reply is empty."""
         sampling = context.sampling
-        cap = call.max_completion_tokens or sampling.max_completion_tokens
-        seed = context.seed % 2**31  # which every server takes
+        # Some servers take no larger seed.
+        seed = context.seed % 2**31
         try:
-            reply, usage = await self._ask_in_its_terms(call, sampling, seed)
+            answer = await self._ask_with_accepted_fields(call, sampling, seed)
         except PromptTooLong:
             if context.is_first_call:
                 raise
-            reply, usage = Reply("", {"role": "assistant", "content": ""}, "context", [], [], []), (0, 0)
-        request = Request([], cap or 0, seed=seed, stop=call.stop)
-        completion = Completion(finish_reason=reply.finish_reason)
-        return Turn(call.messages, call.tools, request, completion, reply, False, *usage)
+            answer = _Answer(Reply("", {"role": "assistant", "content": ""}, "context", [], [], []))
+        max_tokens = call.max_completion_tokens or sampling.max_completion_tokens or 0
+        return Turn(
+            messages=call.messages,
+            tools=call.tools,
+            request=Request([], max_tokens, seed=seed, stop=call.stop),
+            completion=Completion(finish_reason=answer.reply.finish_reason),
+            reply=answer.reply,
+            train=False,
+            prompt_tokens=answer.prompt_tokens,
+            completion_tokens=answer.completion_tokens,
+        )
 
-    async def _ask_in_its_terms(
-        self, call: ChatCall, sampling: SamplingConfig, seed: int
-    ) -> tuple[Reply, tuple[int, int]]:
-        """Ask again without each name that the endpoint refuses. Only a success shows that the name was the fault."""
+    async def _ask_with_accepted_fields(self, call: ChatCall, sampling: SamplingConfig, seed: int) -> _Answer:
+        """Send the call, and send it again without each field that the endpoint refuses."""
         refused = set(self._refused_fields)
         while True:
-            body = request_body(self.name, call, sampling, seed, self._reasoning_field, refused)
+            body = _request_body(self.name, call, sampling, seed, self._reasoning_field, refused)
             try:
                 answer = await self._retrier.run(partial(self._ask, body))
             except RequestRefused as refusal:
@@ -119,90 +132,64 @@ class EndpointChatClient:
                     raise
                 refused.add(refusal.field)
             else:
+                # Only a success shows that these fields were really at fault.
                 self._refused_fields |= refused
                 return answer
 
-    async def _ask(self, body: dict[str, Any]) -> tuple[Reply, tuple[int, int]]:
-        response = await self._post(json.dumps(body))
+    async def _ask(self, body: dict[str, Any]) -> _Answer:
+        """Send one request, and note the name under which the endpoint returns reasoning."""
+        response = await self._post(body)
         if not response.is_success:
-            raise self._refusal(response, body)
+            raise self._error_for(response, body)
         try:
-            answer = response.json()
-            message = answer["choices"][0]["message"]
-            given_names = [name for name in REASONING_FIELDS if message.get(name)]
-            self._reasoning_field = given_names[0] if given_names else self._reasoning_field
-            return _read_answer(answer)
+            content = response.json()
+            message = content["choices"][0]["message"]
+            self._reasoning_field = next(filter(message.get, REASONING_FIELDS), self._reasoning_field)
+            return _read_answer(content)
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise BrokenAnswer(f"{self._place} gave no whole reply: {self._connections.quote(response.text)}") from None
+            raise BrokenAnswer(f"{self._description} gave no whole reply: {self._http.quote(response.text)}") from None
 
-    async def _post(self, body: str) -> "httpx.Response":
-        import httpx
-
+    async def _post(self, body: dict[str, Any]) -> HttpResponse:
         try:
-            async with asyncio.timeout(self._config.timeout):
-                return await self._connections.request("POST", self._url, body)
+            async with asyncio.timeout(self._timeout):
+                return await self._http.request("POST", self._url, json.dumps(body))
         except TimeoutError:
-            raise ConnectionFailed(f"{self._place} did not answer in {self._config.timeout:g} s.") from None
-        except (httpx.RequestError, OSError) as error:
-            why = self._connections.quote(f"{type(error).__name__}: {error}")
-            raise ConnectionFailed(f"The connection to {self._place} failed. {why}") from None
+            raise ConnectionFailed(f"{self._description} did not answer in {self._timeout:g} s.") from None
+        except TransportError as error:
+            raise ConnectionFailed(f"The connection to {self._description} failed. {error}") from None
 
-    def _refusal(self, response: "httpx.Response", body: dict[str, Any]) -> UserError:
+    def _error_for(self, response: HttpResponse, body: dict[str, Any]) -> UserError:
+        """Return the exception that stands for an unsuccessful response to `body`."""
         status = response.status_code
-        message = f"{self._place} answered {status}: {self._connections.quote(response.text)}"
-        if is_retriable(status):
+        message = f"{self._description} answered {status}: {self._http.quote(response.text)}"
+        if response.is_retriable:
             error = RateLimited(message) if status == 429 else ServerError(message)
-            error.retry_after = seconds_to_wait(response.headers)
+            error.retry_after = response.retry_after
             return error
         if status in (400, 413, 422) and _CONTEXT_OVERFLOW.search(response.text):
             return PromptTooLong(message)
-        refusal = RequestRefused(message + self._connections.advice(response))
+        refusal = RequestRefused(message + self._http.advice(response))
         if status in (400, 422):
-            refusal.field = field_refused(body, response.text)
+            refusal.field = _refused_field(body, response.text)
         return refusal
 
 
-def _read_answer(answer: Any) -> tuple[Reply, tuple[int, int]]:
-    """Raises for any shape but that of a finished chat completion."""
-    choice = answer["choices"][0]
-    given, reason = choice["message"], choice["finish_reason"]
-    if reason in (None, "", "error", "abort") or answer.get("error") or choice.get("error"):
-        raise ValueError("the reply was broken off")
-    text = given.get("content") or given.get("refusal") or ""
-    if not isinstance(text, str):
-        text = "".join(part["text"] for part in text if part["type"] == "text")
-    message: Message = {"role": "assistant", "content": text}
-    if reasoning := given.get("reasoning_content") or given.get("reasoning"):
-        message["reasoning_content"] = reasoning
-    tool_errors = []
-    for call in given.get("tool_calls") or ():
-        if _is_json_object(call["function"]["arguments"] or "{}"):
-            message.setdefault("tool_calls", []).append(call)
-        else:
-            tool_errors.append(f"The arguments of the call to {call['function']['name']} are not a JSON object.")
-    finish_reason: FinishReason = "length" if reason in ("length", "model_length", "content_filter") else "stop"
-    usage = answer.get("usage") or {}
-    counts = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    return Reply(text, message, finish_reason, [], [], [], tool_errors), counts
-
-
-def _is_json_object(arguments: Any) -> bool:
+def _chat_completions_url(name: str, base_url: str) -> str:
+    """Return the URL of the chat route. A query in `base_url`, such as Azure's `api-version`, stays at the end."""
     try:
-        return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
-    except ValueError:
-        return False
+        parts = urlsplit(base_url)
+        _ = parts.port  # Reading the port validates it.
+    except ValueError as error:
+        raise UserError(f"The base_url of {name} is not a URL: {error}") from None
+    return parts._replace(path=f"{parts.path.rstrip('/')}/chat/completions").geturl()
 
 
-REASONING_FIELDS = ("reasoning_content", "reasoning")
-_NOT_TAKEN = re.compile(r"unsupported|not (supported|permitted|allowed)|unknown|unrecognized|unexpected", re.IGNORECASE)
-
-
-def request_body(
+def _request_body(
     model: str, call: ChatCall, sampling: SamplingConfig, seed: int, reasoning_field: str, refused: Set[str]
 ) -> dict[str, Any]:
     """Return a body with only the fields that the config or the call sets, and none of those in `refused`."""
-    reasoning_names = [name for name in (reasoning_field, *REASONING_FIELDS) if name not in refused]
-    messages = [_with_reasoning_as(next(iter(reasoning_names), None), message) for message in call.messages]
+    reasoning_name = next((name for name in (reasoning_field, *REASONING_FIELDS) if name not in refused), None)
+    messages = [_with_reasoning_as(reasoning_name, message) for message in call.messages]
     body: dict[str, Any] = {"model": model, "messages": messages} | sampling.extra_body
     body |= sampling.model_dump(include={"temperature", "top_p", "top_k", "reasoning_effort"}, exclude_none=True)
     if sampling.send_seed:
@@ -212,26 +199,37 @@ def request_body(
     if call.tools:
         body["tools"] = call.tools
 
+    # A few template arguments are fields of the request itself, and the others go in `chat_template_kwargs`.
     body |= {name: value for name, value in call.template_args.items() if name in TEMPLATE_FIELDS}
     template_args = {name: value for name, value in call.template_args.items() if name not in TEMPLATE_FIELDS}
     if template_args:
         body[TEMPLATE_FIELD] = body.get(TEMPLATE_FIELD, {}) | template_args
 
-    cap = call.max_completion_tokens or sampling.max_completion_tokens
-    if cap:
+    max_tokens = call.max_completion_tokens or sampling.max_completion_tokens
+    if max_tokens:
         body = {name: value for name, value in body.items() if name not in MAX_TOKENS_FIELDS}
-        # An error that names both is first taken to be about `max_tokens`. If the other is refused too, it was not.
-        cap_names = [name for name in MAX_TOKENS_FIELDS if name not in refused] or ["max_tokens"]
-        body |= dict.fromkeys(cap_names, cap)
+        # An error that names both fields is first blamed on `max_tokens`. If the other is then refused too, that was
+        # wrong, and `max_tokens` is sent again.
+        names = [name for name in MAX_TOKENS_FIELDS if name not in refused] or ["max_tokens"]
+        body |= dict.fromkeys(names, max_tokens)
     return body
 
 
-def field_refused(body: dict[str, Any], complaint: str) -> str | None:
-    """Return the field of `body` that the endpoint's error objects to, if a request can do without that name."""
-    words = set(re.findall(r"\w+", complaint))
+def _with_reasoning_as(name: str | None, message: Message) -> Message:
+    """Return a copy of the message with its reasoning under `name`, or without its reasoning if `name` is None."""
+    reasoning = [message[field] for field in REASONING_FIELDS if message.get(field) is not None]
+    renamed = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    if name and reasoning:
+        renamed[name] = reasoning[0]
+    return renamed
+
+
+def _refused_field(body: dict[str, Any], error_text: str) -> str | None:
+    """Return the field of `body` that the endpoint's error objects to, if a request can do without that field."""
+    words = set(re.findall(r"\w+", error_text))
     if body.keys() >= set(MAX_TOKENS_FIELDS):
-        # An error about the value of `max_tokens` must stand, since the endpoint may ignore the other name.
-        if "max_tokens" in words and ("max_completion_tokens" in words or _NOT_TAKEN.search(complaint)):
+        # An error about the value of `max_tokens` must stand, since the endpoint may ignore the other field.
+        if "max_tokens" in words and ("max_completion_tokens" in words or _UNKNOWN_FIELD.search(error_text)):
             return "max_tokens"
         if "max_completion_tokens" in words:
             return "max_completion_tokens"
@@ -243,7 +241,41 @@ def field_refused(body: dict[str, Any], complaint: str) -> str | None:
     return None
 
 
-def _with_reasoning_as(name: str | None, message: Message) -> Message:
-    given = [message[field] for field in REASONING_FIELDS if message.get(field) is not None]
-    rest = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
-    return rest | {name: given[0]} if name and given else rest
+def _read_answer(content: Any) -> _Answer:
+    """Read a finished chat completion. For anything else, raise whichever error its shape happens to cause."""
+    choice = content["choices"][0]
+    received = choice["message"]
+    reason = choice["finish_reason"]
+    if reason in (None, "", "error", "abort") or content.get("error") or choice.get("error"):
+        raise ValueError("the reply was broken off")
+
+    text = received.get("content") or received.get("refusal") or ""
+    if not isinstance(text, str):
+        text = "".join(part["text"] for part in text if part["type"] == "text")
+    message: Message = {"role": "assistant", "content": text}
+    reasoning = received.get("reasoning_content") or received.get("reasoning")
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    tool_errors = []
+    for call in received.get("tool_calls") or ():
+        if _is_json_object(call["function"]["arguments"] or "{}"):
+            message.setdefault("tool_calls", []).append(call)
+        else:
+            tool_errors.append(f"The arguments of the call to {call['function']['name']} are not a JSON object.")
+
+    finish_reason: FinishReason = "length" if reason in ("length", "model_length", "content_filter") else "stop"
+    usage = content.get("usage") or {}
+    return _Answer(
+        Reply(text, message, finish_reason, prompt_ids=[], token_ids=[], logprobs=[], tool_errors=tool_errors),
+        prompt_tokens=int(usage.get("prompt_tokens") or 0),
+        completion_tokens=int(usage.get("completion_tokens") or 0),
+    )
+
+
+def _is_json_object(arguments: Any) -> bool:
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            return False
+    return isinstance(arguments, dict)

@@ -1,142 +1,256 @@
-"""HTTP requests to one server, thousands at a time.
+"""The HTTP client for engines, teachers and OpenAI-compatible endpoints, and the policy for retrying its requests.
 
-Trying a request again, after a pause that grows.
+A run has thousands of requests open at a time, so the client is built on aiohttp. httpx walks its whole connection
+pool many times for each request, which makes it tens of times slower with only a hundred requests open.
+
+aiohttp is imported at the first request, so that commands that send none start without it.
 """
 
-import asyncio
+import io
+import json
 import logging
 import random
 import ssl
 import time
+import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cache
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
-import httpx
+import tenacity
 
+from ramet.errors import UserError
 from ramet.web.addresses import is_loopback
 from ramet.web.config import Credentials
 
-CONNECT_SECONDS = 30.0
-LIMITS = httpx.Limits(keepalive_expiry=2)
-"""vLLM closes a connection that is idle for 5 s, and a request sent at that moment would fail."""
-
-
-class HttpClient:
-    """A client per connection, since httpx walks all of a pool's connections at every request, many times over."""
-
-    def __init__(self, credentials: Credentials, proxies: bool = True) -> None:
-        self._credentials = credentials
-        self._proxies = proxies
-        self._clients: list[httpx.AsyncClient] = []
-        self._idle: list[httpx.AsyncClient] = []
-
-    async def request(self, method: str, url: httpx.URL | str, body: str | None = None) -> httpx.Response:
-        """Only connecting has a deadline: the rest is the caller's to set."""
-        if not self._idle:
-            self._clients.append(self._new_client(httpx.URL(url).host))
-            self._idle.append(self._clients[-1])
-        client = self._idle.pop()
-        try:
-            return await client.request(method, url, content=body)
-        finally:
-            self._idle.append(client)
-
-    def quote(self, text: str) -> str:
-        """A server's words, fit for a message. Some repeat a secret in their errors."""
-        # A header's secret may follow a scheme, as in "Basic ...".
-        secrets = [value.split()[-1] for value in self._credentials.secret_headers.values()]
-        for secret in filter(None, [self._credentials.key, *secrets]):
-            text = text.replace(secret, "[key]")
-        return text[:1000]
-
-    def advice(self, response: httpx.Response) -> str:
-        """Return a line that says what to do about a refused key or a redirect, or else nothing."""
-        if response.status_code in (401, 403) and self._credentials.advice:
-            return f"\n{self._credentials.advice}"
-        if response.has_redirect_location:
-            target = self.quote(response.headers["location"])
-            return f"\nIt redirects to {target}. ramet follows no redirect, so set the new address if you trust it."
-        return ""
-
-    async def aclose(self) -> None:
-        for client in self._clients:
-            await client.aclose()
-
-    def _new_client(self, host: str) -> httpx.AsyncClient:
-        headers = httpx.Headers({"Content-Type": "application/json"})
-        if self._credentials.key:
-            headers["Authorization"] = f"Bearer {self._credentials.key}"
-        headers.update(self._credentials.headers)
-        headers.update(self._credentials.secret_headers)
-        return httpx.AsyncClient(
-            headers=headers,
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            limits=LIMITS,
-            verify=_tls(),
-            # A redirect, or a proxy on the way to this very machine, would show the secrets to another host.
-            follow_redirects=False,
-            trust_env=self._proxies and not is_loopback(host),
-        )
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
-
+if TYPE_CHECKING:
+    import aiohttp
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
+CONNECT_SECONDS = 30.0
+KEEP_ALIVE_SECONDS = 2.0
+"""vLLM closes a connection that is idle for 5 s, and a request sent at that moment would fail."""
+MAX_HEADER_BYTES = 2**16
+MAX_QUOTED_CHARACTERS = 1000
+
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 30.0
 MAX_RETRY_AFTER_SECONDS = 3600.0
 
 
-class Retriable(Exception):
+@dataclass(frozen=True)
+class HttpResponse:
+    """A response whose body has been read to its end."""
+
+    status_code: int
+    body: bytes
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status_code < 300
+
+    @property
+    def is_retriable(self) -> bool:
+        """Whether the status says that the same request may succeed later."""
+        return self.status_code in (408, 429) or self.status_code >= 500
+
+    @property
+    def retry_after(self) -> float:
+        """The seconds that the `Retry-After` header asks for, or 0. The header holds a number or a date."""
+        header = self.headers.get("Retry-After", "")
+        try:
+            seconds = float(header)
+        except ValueError:
+            try:
+                seconds = parsedate_to_datetime(header).timestamp() - time.time()
+            except (ValueError, OverflowError):
+                return 0.0
+        return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
+
+
+class TransportError(Exception):
+    """A request got no complete response, because its connection could not be made or broke off."""
+
+
+class HttpClient:
+    """Sends JSON requests with one server's credentials, over a pool of connections that has no size limit.
+
+    If `proxies` is true, the usual variables apply: HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY.
+    """
+
+    def __init__(self, credentials: Credentials, proxies: bool = True) -> None:
+        self._credentials = credentials
+        # These are not the session's default headers, which aiohttp would also show to the proxy of an HTTPS request.
+        self._headers = _request_headers(credentials)
+        self._uses_proxies = proxies
+        self._proxy_by_url: dict[str, str | None] = {}
+        self._session: aiohttp.ClientSession | None = None
+
+    async def request(self, method: str, url: str, body: str | None = None) -> HttpResponse:
+        """Send a request, and return the response whatever its status. Raise a `TransportError` if none comes.
+
+        Only connecting has a deadline here. Use `asyncio.timeout` to limit the whole request.
+        """
+        import aiohttp
+
+        if self._session is None:
+            self._session = _open_session()
+        data = None if body is None else io.BytesIO(body.encode())
+        if self._uses_proxies and url not in self._proxy_by_url:
+            self._proxy_by_url[url] = _find_proxy(url)
+        proxy = self._proxy_by_url.get(url)
+        try:
+            # Following a redirect could show the secrets to another host.
+            async with self._session.request(
+                method, url, data=data, headers=self._headers, proxy=proxy, allow_redirects=False
+            ) as response:
+                return HttpResponse(response.status, await response.read(), response.headers)
+        except (aiohttp.ClientError, OSError) as error:
+            reason = str(error)
+            # The texts of these two errors may hold the URL of a proxy, with its password.
+            if isinstance(error, aiohttp.ClientResponseError):
+                reason = f"{error.status} {error.message}"
+            elif isinstance(error, aiohttp.InvalidURL):
+                reason = "the URL of the server or of its proxy is malformed"
+            raise TransportError(self.quote(f"{type(error).__name__}: {reason}")) from None
+
+    async def aclose(self) -> None:
+        """Close every connection."""
+        if self._session is not None:
+            await self._session.close()
+
+    def quote(self, text: str) -> str:
+        """Return a server's text for use in a message: shortened, and without any secret that the server repeats."""
+        # A header's secret may follow a scheme, as in "Basic ...".
+        header_secrets = [value.split()[-1] for value in self._credentials.secret_headers.values()]
+        for secret in [self._credentials.key, *header_secrets]:
+            if secret:
+                text = text.replace(secret, "[key]")
+        return text[:MAX_QUOTED_CHARACTERS]
+
+    def advice(self, response: HttpResponse) -> str:
+        """Return a line to append to a message, on what to do about a refused key or a redirect. It may be empty."""
+        if response.status_code in (401, 403) and self._credentials.advice:
+            return f"\n{self._credentials.advice}"
+        if response.status_code in (301, 302, 303, 307, 308) and "Location" in response.headers:
+            target = self.quote(response.headers["Location"])
+            return f"\nIt redirects to {target}. ramet follows no redirect, so set the new address if you trust it."
+        return ""
+
+
+def _open_session() -> "aiohttp.ClientSession":
+    import aiohttp
+
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=_tls_context()),
+        timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS),
+        # A load balancer's cookie would pin all requests to one of its servers.
+        cookie_jar=aiohttp.DummyCookieJar(),
+        max_field_size=MAX_HEADER_BYTES,
+    )
+
+
+def _request_headers(credentials: Credentials) -> dict[str, str]:
+    """Return the headers of every request. The user's headers replace ours, in whichever case they are spelled."""
+    headers = {"Content-Type": "application/json"}
+    if credentials.key:
+        headers["Authorization"] = f"Bearer {credentials.key}"
+    headers |= credentials.headers | credentials.secret_headers
+    last_spellings = {name.lower(): name for name in headers}
+    return {name: headers[name] for name in last_spellings.values()}
+
+
+def _find_proxy(url: str) -> str | None:
+    """Return the URL of the proxy that the environment sets for `url`, if there is one.
+
+    aiohttp's own `trust_env` is not used, because it also sends the passwords in ~/.netrc, and ignores ALL_PROXY.
+    """
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    # A proxy on the way to this very machine would only show the secrets to another host.
+    if not proxy or is_loopback(host):
+        return None
+    # NO_PROXY may name the host with or without its port.
+    if urllib.request.proxy_bypass(host) or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    if "://" not in proxy:
+        return f"http://{proxy}"
+    if not proxy.lower().startswith(("http://", "https://")):
+        raise UserError(f"The proxy for {host} is not an HTTP proxy. Set one that is, or add the host to NO_PROXY.")
+    return proxy
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Trust the same authorities as ramet's other requests do: certifi's, or SSL_CERT_FILE, or SSL_CERT_DIR."""
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
+class RetriableError(Exception):
     """A failure that is worth another try."""
 
     retry_after = 0.0
-    """Seconds that the server asked us to wait."""
+    """The seconds that the server asked the client to wait."""
 
 
 class Retrier:
-    """Warns once of each kind of failure, with `prefix` before the failure's own words."""
+    """Repeats calls that raise a `RetriableError`, with exponential back-off.
+
+    It logs one warning for each class of error, however many calls meet it. `prefix` is put before the error's text.
+    """
 
     def __init__(self, max_retries: int, prefix: str = "") -> None:
-        self._max_retries, self._prefix = max_retries, prefix
-        self._causes_shown: set[type] = set()
+        self._max_retries = max_retries
+        self._prefix = prefix
+        self._warned_of: set[type] = set()
 
     async def run(self, call: Callable[[], Awaitable[T]]) -> T:
-        backoff = FIRST_BACKOFF_SECONDS
-        for _ in range(self._max_retries):
-            try:
-                return await call()
-            except Retriable as error:
-                if type(error) not in self._causes_shown:
-                    self._causes_shown.add(type(error))
-                    why = f"{self._prefix}{error}"
-                    logger.warning("%s\nThis request, and any more like it, will be tried again.", why)
-                # The jitter keeps the requests that failed together from coming back together.
-                pause = error.retry_after + backoff * random.uniform(0.5, 1)
-            await asyncio.sleep(pause)
-            backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
-        return await call()
+        """Return the result of `call`, or raise its last error once the retries are used up."""
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(RetriableError),
+            stop=tenacity.stop_after_attempt(1 + self._max_retries),
+            wait=_seconds_before_retry,
+            before_sleep=self._warn_once,
+            reraise=True,
+        )
+        async def attempt() -> T:
+            return await call()
+
+        return await attempt()
+
+    def _warn_once(self, state: tenacity.RetryCallState) -> None:
+        error = _last_error(state)
+        if type(error) not in self._warned_of:
+            self._warned_of.add(type(error))
+            logger.warning("%s\nThis request, and any more like it, will be tried again.", f"{self._prefix}{error}")
 
 
-def is_retriable(status: int) -> bool:
-    return status in (408, 429) or status >= 500
+def _seconds_before_retry(state: tenacity.RetryCallState) -> float:
+    backoff = tenacity.wait_exponential(multiplier=FIRST_BACKOFF_SECONDS, max=MAX_BACKOFF_SECONDS)(state)
+    # The jitter keeps requests that failed together from coming back together.
+    return _last_error(state).retry_after + backoff * random.uniform(0.5, 1)
 
 
-def seconds_to_wait(headers: Mapping[str, str]) -> float:
-    """`Retry-After` holds seconds or a date."""
-    retry_after = headers.get("Retry-After", "")
-    try:
-        seconds = float(retry_after)
-    except ValueError:
-        try:
-            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0.0
-    return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else 0.0
+def _last_error(state: tenacity.RetryCallState) -> RetriableError:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, RetriableError)
+    return error

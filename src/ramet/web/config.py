@@ -1,4 +1,8 @@
-"""The settings of an endpoint, and which secrets are sent to it."""
+"""The options for a model that is reached over HTTP, and the rules for which secrets are sent to it.
+
+A run stores its config, so the config holds only the names of environment variables, and never a secret itself.
+`EndpointConfig.credentials` reads those variables, and registers their values for redaction.
+"""
 
 import os
 import re
@@ -14,50 +18,54 @@ from ramet.redaction import remember_secret_values
 OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
+"""Matches printable ASCII that has no space at either end."""
 _SECRET_HEADER = re.compile(r"(auth|authorization|cookie|credentials?|key|password|secret|token)$", re.IGNORECASE)
 
 
-def _holds_no_password(url: str) -> str:
-    if "@" in url.split("/")[2]:
+def _check_no_password(url: str) -> str:
+    authority = url.split("/")[2]
+    if "@" in authority:
         raise ValueError("a password in a URL would be stored with the run. Use api_key_var")
     return url
 
 
-Url = Annotated[str, Field(pattern=r"^https?://[^/\s]"), AfterValidator(_holds_no_password)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/\s]"), AfterValidator(_check_no_password)]
 
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    """What each request to a server carries."""
+    """The key and the headers that every request to one server carries. It has no repr, which would show them."""
 
     key: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     secret_headers: dict[str, str] = field(default_factory=dict)
     advice: str = ""
-    """What the user should check when the server refuses them."""
+    """What to tell the user when the server refuses the credentials."""
 
 
 class EndpointConfig(Options):
+    """How to reach a model that a server runs."""
+
     base_url: Url | None = None
-    """An OpenAI-compatible endpoint, such as http://localhost:8000/v1. Unset, the model is loaded here."""
+    """An OpenAI-compatible endpoint, such as http://localhost:8000/v1. Without one, ramet runs the model itself."""
     api_key_var: str | None = Field(None, min_length=1)
-    """The variable that holds the endpoint's key. Unset, only OpenAI is sent a key: that in OPENAI_API_KEY."""
+    """The variable that holds the endpoint's key. By default OpenAI gets OPENAI_API_KEY, and other hosts no key."""
     headers: dict[str, str] = Field(default_factory=dict)
-    """HTTP headers of each request. They are stored with the run."""
+    """Extra HTTP headers for every request. They are stored with the run, so they must hold no secret."""
     headers_from_env: dict[str, str] = Field(default_factory=dict)
-    """Secret headers, each with the name of the variable that holds its value."""
+    """Secret HTTP headers. Each maps to the name of the environment variable that holds its value."""
     timeout: PositiveFloat = 4 * 3600
-    """Seconds that a request may take."""
+    """How many seconds one request may take."""
     max_retries: NonNegativeInt = 5
-    """Of a request that gets a 429, a 5xx, or a broken answer."""
+    """How many times a request is repeated after a 429, a 5xx, a lost connection or a broken answer."""
 
     def credentials(self) -> Credentials:
-        """Read the key and the secret headers from their variables. A missing one is a `UserError`."""
+        """Read the key and the secret headers from their variables. Raise a `UserError` if one is not set."""
         if self.api_key_var:
             key = read_key(self.api_key_var)
             advice = f"The key is read from the variable {self.api_key_var}."
         elif is_openai(self.base_url or ""):
-            key = read_key(OPENAI_KEY_VARIABLE, OPENAI_KEY_VARIABLE)
+            key = read_key(OPENAI_KEY_VARIABLE, optional=OPENAI_KEY_VARIABLE)
             advice = f"The key is read from the variable {OPENAI_KEY_VARIABLE}."
         else:
             key = ""
@@ -72,12 +80,15 @@ class EndpointConfig(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_name_at_an_endpoint_is_no_path(cls, table: Any) -> Any:
-        """For the subclasses that name their model."""
-        return with_name_as_typed(table) if isinstance(table, dict) and table.get("base_url") else table
+    def _keep_model_name_as_typed(cls, table: Any) -> Any:
+        """Keep a subclass's `name` from being resolved as a local path, if it names a model at an endpoint."""
+        if isinstance(table, dict) and table.get("base_url"):
+            return with_name_as_typed(table)
+        return table
 
     @model_validator(mode="after")
-    def _headers_can_be_sent_and_stored(self) -> Self:
+    def _check_headers(self) -> Self:
+        """Refuse headers that cannot be sent, and secret ones that would be stored with the run."""
         if (self.headers or self.headers_from_env) and not self.base_url:
             raise ValueError("Headers are sent only to an endpoint. Set base_url, or leave them out.")
         for name in self.headers | self.headers_from_env:
@@ -97,16 +108,20 @@ class EndpointConfig(Options):
 
 
 def server_root(base_url: str) -> str:
+    """Return the URL without a final `/v1`, since not all of an engine's routes are below that."""
     return base_url.rstrip("/").removesuffix("/v1")
 
 
 def is_openai(url: str) -> bool:
-    """Whether the URL is that of OpenAI's own API, or of one of its regions, over HTTPS."""
+    """Return whether the URL is that of OpenAI's own API, or of one of its regions, over HTTPS."""
     return re.match(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/|$)", url, re.IGNORECASE) is not None
 
 
 def read_key(variable: str, optional: str | None = None) -> str:
-    """Return the key in `variable`, which may be unset only if it is the `optional` one."""
+    """Return the API key in the environment variable `variable`, and register it for redaction.
+
+    An unset variable is a `UserError`, unless it is the one named by `optional`. The key is then empty.
+    """
     key = os.environ.get(variable, "").strip()
     if not key and variable != optional:
         # The name stays out of the message, in case it is the key itself.
@@ -118,6 +133,7 @@ def read_key(variable: str, optional: str | None = None) -> str:
 
 
 def _read_header(name: str, variable: str) -> str:
+    """Return the value of the secret header `name` from its variable, and register it for redaction."""
     value = os.environ.get(variable, "").strip()
     if not value:
         raise UserError(f"The environment variable that headers_from_env names for {name} is not set.")

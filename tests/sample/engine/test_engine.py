@@ -1,3 +1,5 @@
+"""The engine samples what the Hugging Face model would, at the probabilities that the trainer computes."""
+
 import asyncio
 from collections import Counter
 from dataclasses import replace
@@ -24,7 +26,8 @@ def largest_ratio_error(model, requests, completions):
     for request, completion in zip(requests, completions, strict=True):
         targets = np.zeros(len(completion.token_ids), TARGET)
         targets["index"] = len(request.prompt_ids) + np.arange(len(targets))
-        targets["temperature"], targets["logprob"] = request.temperature, completion.logprobs
+        targets["temperature"] = request.temperature
+        targets["logprob"] = completion.logprobs
         samples.append(Sample(np.array(request.prompt_ids + completion.token_ids), targets, completion.sampling_mask))
     with torch.no_grad():
         gaps = [score_forest(model, f).logprobs.numpy() - f.targets["logprob"] for f in pack(samples, 4096)]
@@ -33,16 +36,18 @@ def largest_ratio_error(model, requests, completions):
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cached_equals_stock(tiny_folder, monkeypatch, family, fused):
+def test_cached_equals_the_hf_model(tiny_folder, monkeypatch, family, fused):
     monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
     monkeypatch.setattr(attention, "MAX_TILE_QUERIES", 16)
-    folder, requests = tiny_folder(family), groups(0.8)
+    folder = tiny_folder(family)
+    requests = groups(0.8)
     assert_hf_logprobs(tiny.hf_model(folder), requests, complete(engine_for(tiny.ramet_model(folder)), requests))
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
 def test_the_importance_ratio_is_one(model_folder, temperature):
-    model, requests = tiny.ramet_model(model_folder), groups(temperature)
+    model = tiny.ramet_model(model_folder)
+    requests = groups(temperature)
     assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
 
 
@@ -71,13 +76,13 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(model_folder):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5, 1.0])
-def test_the_importance_ratio_is_one_with_different_kept_sets_on_one_node(model_folder, temperature):
+def test_the_importance_ratio_is_one_with_different_sampling_masks_on_one_node(model_folder, temperature):
     model = tiny.ramet_model(model_folder)
     requests = [replace(request, **rule) for request in groups(temperature, 2, 2) for rule in TRUNCATIONS]
     assert largest_ratio_error(model, requests, complete(engine_for(model), requests)) < 1e-4
 
 
-def test_truncated_draws_follow_the_renormalised_distribution(model_folder):
+def test_truncated_samples_follow_the_renormalised_distribution(model_folder):
     requests = [Request([5, 6], 1, 0.5, seed, top_k=5) for seed in range(2000)]
     counts = Counter(c.token_ids[0] for c in complete(engine_for(tiny.ramet_model(model_folder)), requests))
     logits, tokens = (tiny.hf_model(model_folder)(torch.tensor([[5, 6]])).logits[0, -1] / 0.5).topk(5)
@@ -96,7 +101,8 @@ def test_the_importance_ratio_is_one_on_the_real_model():
     from transformers import AutoTokenizer
 
     folder = model_files.fetch(tiny.REAL_MODEL)
-    model, messages = tiny.ramet_model(folder), [{"role": "user", "content": "Tell me a story."}]
+    model = tiny.ramet_model(folder)
+    messages = [{"role": "user", "content": "Tell me a story."}]
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)[
         "input_ids"
     ]
@@ -107,7 +113,8 @@ def test_the_importance_ratio_is_one_on_the_real_model():
 
 @pytest.mark.parametrize(("family", "keys"), [("diffllama", {}), ("llama", {"sliding_window": 3})])
 def test_attending_twice_in_a_layer_or_a_stray_window_key_changes_nothing(tmp_path, family, keys):
-    folder, requests = tiny.save(tmp_path, family, **keys), groups()
+    folder = tiny.save(tmp_path, family, **keys)
+    requests = groups()
     assert_hf_logprobs(tiny.hf_model(folder), requests, complete(engine_for(tiny.ramet_model(folder)), requests))
 
 
@@ -119,7 +126,7 @@ def test_greedy_equals_generate(model_folder):
     assert complete(engine_for(tiny.ramet_model(model_folder)), [request])[0].token_ids == expected[0, -12:].tolist()
 
 
-def test_draws_follow_the_distribution(model_folder):
+def test_samples_follow_the_distribution(model_folder):
     completions = complete(
         engine_for(tiny.ramet_model(model_folder)), [Request([5, 6], 1, 0.5, seed) for seed in range(5000)]
     )
@@ -130,13 +137,15 @@ def test_draws_follow_the_distribution(model_folder):
 
 
 def test_each_token_is_computed_once_within_and_across_groups(model_folder):
-    engine, requests = engine_for(tiny.ramet_model(model_folder)), groups()
+    engine = engine_for(tiny.ramet_model(model_folder))
+    requests = groups()
     paths = [r.prompt_ids + c.token_ids for r, c in zip(requests, complete(engine, requests), strict=True)]
     assert engine.computed_tokens == len({tuple(path[:stop]) for path in paths for stop in range(1, len(path))})
 
 
 def test_a_full_cache_changes_no_token_and_fails_no_request(model_folder):
-    model, requests = tiny.ramet_model(model_folder), groups(siblings=6, max_tokens=20)
+    model = tiny.ramet_model(model_folder)
+    requests = groups(siblings=6, max_tokens=20)
     cramped = engine_for(model, cache_tokens=50)
     completions = complete(cramped, requests)
     assert cramped.scheduler.preemptions > 0
@@ -145,7 +154,9 @@ def test_a_full_cache_changes_no_token_and_fails_no_request(model_folder):
 
 
 def test_an_update_reaches_new_requests_and_spares_those_in_flight(model_folder):
-    model, reference, requests = tiny.ramet_model(model_folder), tiny.hf_model(model_folder), groups()
+    model = tiny.ramet_model(model_folder)
+    reference = tiny.hf_model(model_folder)
+    requests = groups()
     engine = engine_for(model)
     in_flight = engine.add(requests[0])
     engine.step()

@@ -1,4 +1,4 @@
-"""A path that rests between an episode's turns saves work, and changes nothing else."""
+"""Retaining a path between an episode's turns saves work, and changes nothing else."""
 
 import random
 
@@ -10,45 +10,45 @@ from ramet.sample.engine.prefix_cache import PrefixCache
 from ramet.sample.engine.scheduler import Scheduler, SequenceState
 
 
-def plans_of_episodes(seed):
-    """Play episodes of many turns in a small cache, and list the slots that each step fills."""
+def schedule_episodes(seed):
+    """Schedule episodes of many turns in a small cache, and list the slots that each step fills."""
     rng = random.Random(seed)
     scheduler = Scheduler(PrefixCache(rng.choice([50, 90, 1000])), step_tokens=rng.choice([8, 100]), max_running=4)
     pending = [(str(episode), [0, 1]) for episode in range(6)]
-    plans = []
+    batches = []
     for _ in range(400):
         while pending and rng.random() < 0.7:
             episode, prompt = pending.pop(rng.randrange(len(pending)))
             scheduler.waiting.append(SequenceState(Request(prompt, 3, episode_id=episode), list(prompt)))
         if rng.random() < 0.02:
             scheduler.cache.start_version()
-        plan = scheduler.plan()
-        plans.append(([(list(job.slots), start) for job, start in plan.spans], scheduler.cache.available))
-        for job in plan.to_sample:
-            job.tokens.append(rng.randrange(2))
-            if len(job.tokens) == len(job.request.prompt_ids) + 3:
-                scheduler.remove(job)
-                kept = len(job.tokens) if len(job.tokens) < 35 and rng.random() < 0.9 else 2
-                pending.append((job.request.episode_id, [*job.tokens[:kept], rng.randrange(2)]))
-    return plans
+        batch = scheduler.schedule()
+        batches.append(([(list(seq.slots), start) for seq, start in batch.chunks], scheduler.cache.available))
+        for seq in batch.to_sample:
+            seq.tokens.append(rng.randrange(2))
+            if len(seq.tokens) == len(seq.request.prompt_ids) + 3:
+                scheduler.remove(seq)
+                length = len(seq.tokens) if len(seq.tokens) < 35 and rng.random() < 0.9 else 2
+                pending.append((seq.request.episode_id, [*seq.tokens[:length], rng.randrange(2)]))
+    return batches
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_step_is_planned_as_if_no_path_had_rested(seed, monkeypatch):
-    plans = plans_of_episodes(seed)
-    monkeypatch.setattr(prefix_cache, "MAX_RESTING", 0)
-    assert plans == plans_of_episodes(seed)
+def test_every_step_is_scheduled_as_if_no_path_were_retained(seed, monkeypatch):
+    batches = schedule_episodes(seed)
+    monkeypatch.setattr(prefix_cache, "MAX_RETAINED_PATHS", 0)
+    assert batches == schedule_episodes(seed)
 
 
 def test_a_turn_looks_up_only_the_tokens_that_it_adds(monkeypatch):
     looked_up = []
-    edge = PrefixCache._edge
-    monkeypatch.setattr(PrefixCache, "_edge", lambda *arguments: looked_up.append(1) or edge(*arguments))
+    edge = PrefixCache._next_edge
+    monkeypatch.setattr(PrefixCache, "_next_edge", lambda *arguments: looked_up.append(1) or edge(*arguments))
     scheduler = Scheduler(PrefixCache(10_000), step_tokens=100, max_running=4)
     for turn in range(1, 101):
         prompt = list(range(10 * turn))
-        job = SequenceState(Request(prompt, 1, episode_id="episode"), prompt)
-        scheduler.waiting.append(job)
-        assert scheduler.plan().sampling == [job]
-        scheduler.remove(job)
+        seq = SequenceState(Request(prompt, 1, episode_id="episode"), prompt)
+        scheduler.waiting.append(seq)
+        assert scheduler.schedule().to_sample == [seq]
+        scheduler.remove(seq)
     assert len(looked_up) < 2 * 1000

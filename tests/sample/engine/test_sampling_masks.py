@@ -1,4 +1,4 @@
-"""Top-p and top-k sets that are too wide to list, which the trainer finds again from their size."""
+"""Sampling masks that are too large to list, which the trainer reconstructs from their size."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from ramet.model.head import HeadTargets, LMHead
 from ramet.records import Request, Sample, targets_at
 from ramet.sample.engine.sampler import sample_tokens
 from ramet.sample.engine.scheduler import SequenceState
-from ramet.sample.remote.token_format import ExtraOutputs, read_choice
+from ramet.sample.remote.token_format import ExtraOutputs, read_completion
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest
 from tests import tiny
@@ -28,7 +28,7 @@ RULES += [{"top_k": 10**6}, {"top_p": 1 - 1e-12}, {}]
 
 @pytest.fixture(params=["selecting", "native", "sorting"], autouse=True)
 def method(request, monkeypatch):
-    """The code for accelerators runs here too."""
+    """Run each test with every implementation of top-k and top-p, including the one for accelerators."""
     if request.param == "native":
         monkeypatch.setattr(native, "MIN_VOCABULARY", VOCABULARY)
     if request.param == "sorting":
@@ -40,7 +40,7 @@ def wide_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("wide"), vocab_size=VOCABULARY)
 
 
-def draw_from(logits, **rule):
+def sample_from(logits, **rule):
     return sample_tokens(
         logits.clone(), [SequenceState(Request([0], 1, seed=seed, **rule), [0]) for seed in range(len(logits))]
     )
@@ -76,7 +76,7 @@ def random_logits(kind, rows=24):
     return {"smooth": logits, "ties": logits.round(), "equal": logits * 0}[kind]
 
 
-def test_wide_sets_are_what_transformers_keeps_and_give_a_ratio_of_one(wide_folder):
+def test_large_masks_are_what_transformers_keeps_and_give_a_ratio_of_one(wide_folder):
     model = tiny.ramet_model(wide_folder)
     reference = tiny.hf_model(wide_folder)
     requests = [replace(request, **rule) for request in groups(0.9, 1, 2, max_tokens=4) for rule in RULES]
@@ -107,29 +107,31 @@ def test_wide_sets_are_what_transformers_keeps_and_give_a_ratio_of_one(wide_fold
 @pytest.mark.parametrize("rule", RULES[:5], ids=str)
 def test_the_trainer_finds_the_samplers_set_and_rounding_at_the_cut_does_no_harm(kind, rule):
     logits = random_logits(kind)
-    drawn = draw_from(logits, **rule)
-    tokens = [one.token for one in drawn]
-    masks = [one.sampling_mask for one in drawn]
-    sets = [one.sampling_mask.tolist() for one in draw_from(logits, full_sampling_mask=True, **rule)]
+    sampled = sample_from(logits, **rule)
+    tokens = [one.token for one in sampled]
+    masks = [one.sampling_mask for one in sampled]
+    sets = [one.sampling_mask.tolist() for one in sample_from(logits, full_sampling_mask=True, **rule)]
     for row, ids in zip(logits, sets, strict=True):
         assert ids == sorted(row.argsort(descending=True, stable=True)[: len(ids)].tolist())
     assert_normalised_over(sets, logits, tokens, masks)
     # This noise reorders every tie, so a threshold would lose half of the tokens that lie on it.
     rounded = logits + 2e-6 * random_logits("smooth").flip(0)
-    assert score(rounded, tokens, masks)[0].logprobs.tolist() == pytest.approx([one.logprob for one in drawn], abs=2e-5)
+    assert score(rounded, tokens, masks)[0].logprobs.tolist() == pytest.approx(
+        [one.logprob for one in sampled], abs=2e-5
+    )
 
 
 def test_with_moved_weights_the_set_is_the_sampled_token_and_the_likeliest_others():
-    drawn = draw_from(random_logits("smooth"), top_p=0.8)
-    tokens = [one.token for one in drawn]
+    sampled = sample_from(random_logits("smooth"), top_p=0.8)
+    tokens = [one.token for one in sampled]
     moved = random_logits("smooth").flip(0)
     moved[0, tokens[0]] = -200  # Its probability is now 0 in fp32.
     sets = []
-    for row, one in zip(moved, drawn, strict=True):
+    for row, one in zip(moved, sampled, strict=True):
         size, _ = sampling_masks.size_and_token(one.sampling_mask)
         others = [token for token in row.argsort(descending=True).tolist() if token != one.token]
         sets.append([one.token, *others[: size - 1]])
-    assert_normalised_over(sets, moved, tokens, [one.sampling_mask for one in drawn])
+    assert_normalised_over(sets, moved, tokens, [one.sampling_mask for one in sampled])
 
 
 @pytest.mark.parametrize("rule", RULES[:5], ids=str)
@@ -137,15 +139,15 @@ def test_logits_that_are_not_finite_are_refused(rule):
     logits = random_logits("smooth", rows=2)
     logits[1, 5] = torch.nan
     with pytest.raises(RunError, match="not finite"):
-        draw_from(logits, **rule)
+        sample_from(logits, **rule)
 
 
-def test_a_remote_engines_wide_lists_are_counted():
+def test_a_remote_engines_long_lists_are_counted():
     choice = {
         "token_ids": [7, 8, 9],
         "finish_reason": "length",
         "logprobs": {"content": [{"logprob": -1.0}] * 3},
         "sampling_mask": [list(range(2000)), [9, 8], [-700, 9]],
     }
-    completion = read_choice({"choices": [choice]}, Request([0], 3, top_p=0.9), ExtraOutputs(sampling_mask=True))
+    completion = read_completion({"choices": [choice]}, Request([0], 3, top_p=0.9), ExtraOutputs(sampling_mask=True))
     assert [mask.tolist() for mask in completion.sampling_mask] == [[-2000, 7], [8, 9], [-700, 9]]

@@ -1,19 +1,23 @@
-"""The router, and the cap on episodes in flight."""
+"""Which engine an episode goes to, and how the engines' load limits the number of episodes in flight."""
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from ramet.orchestrate.config import ConcurrencyConfig
 from ramet.orchestrate.dispatch import InflightCap
 from ramet.records import Load
+from ramet.sample.remote import pool
 from ramet.sample.remote.router import Router
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_episodes_stay_put_and_a_new_group_goes_to_the_least_loaded_of_64(seed):
-    rng, router, placed = random.Random(seed), Router(), {}
+    rng = random.Random(seed)
+    router = Router()
+    placed = {}
     live = set(range(64))
     for engine in live:
         router.join(engine)
@@ -27,10 +31,26 @@ def test_episodes_stay_put_and_a_new_group_goes_to_the_least_loaded_of_64(seed):
             router.release(episode)
         if group % 20 == 0:
             engine = rng.randrange(64)
-            router.leave(engine) if engine in live else router.join(engine)
+            if engine in live:
+                router.leave(engine)
+            else:
+                router.join(engine)
             live ^= {engine}
-            placed = {episode: own for episode, own in placed.items() if own in live}
+            placed = {episode: engine for episode, engine in placed.items() if engine in live}
     assert router.open_episodes == {engine: list(placed.values()).count(engine) for engine in live}
+
+
+def test_the_engines_count_as_idle_while_few_of_the_peak_requests_are_open(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    timer = pool._IdleTimer()
+    for change, idle_seconds in [(0, 1), (8, 1), (-5, 1), (-1, 2)]:
+        timer.add_open_requests(change)
+        clock.now += 1
+        assert timer.seconds == idle_seconds
+    timer.reset_peak()
+    clock.now += 1
+    assert timer.seconds == 2
 
 
 @pytest.mark.parametrize(("usage", "factor"), [(0.0, 1.2), (0.4, 1.1), (0.8, 1.0)])

@@ -1,4 +1,4 @@
-"""Our client against recorded replies of vLLM. The slow tests start a real one: set VLLM_COMMAND to run them."""
+"""ramet's client against recorded replies of vLLM. The slow tests start a real vLLM, if VLLM_COMMAND is set."""
 
 import json
 import os
@@ -6,38 +6,38 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
 
 import ramet
 from ramet.records import Load
 from ramet.sample.remote.engine_state import ExternalEngine
-from ramet.web.client import HttpClient
+from ramet.web.client import HttpClient, HttpResponse
 from tests import tiny
 from tests.runs import lines, rl_config, steps
 from tests.sample.remote import vllm_exchanges as vllm
 
 QUICKSTART = Path(__file__).parents[3] / "examples/reverse-words/rl.toml"
 CHECKS = "/health", "/v1/models"
-"""They come by the clock, and so in no fixed order."""
-real = pytest.mark.skipif("VLLM_COMMAND" not in os.environ, reason="VLLM_COMMAND is not set")
+"""Health checks come at intervals, and so have no fixed place among the other requests."""
+needs_vllm = pytest.mark.skipif("VLLM_COMMAND" not in os.environ, reason="VLLM_COMMAND is not set")
 
 
 @pytest.mark.parametrize("kind", vllm.KINDS)
-async def test_the_recorded_replies_are_read_as_the_stock_models(tmp_path, monkeypatch, kind):
+async def test_the_recorded_replies_are_read_as_the_hf_models(tmp_path, monkeypatch, kind):
     recorded = json.loads(vllm.RECORDING.read_text())[kind]
     checks = {f"http://recorded{path}": text for _, path, _, _, text in recorded if path in CHECKS}
     exchanges = [exchange for exchange in recorded if exchange[1] not in CHECKS]
 
     async def replay(self, method, url, body=None):
         if url in checks:
-            return httpx.Response(200, text=checks[url])
+            return HttpResponse(200, checks[url].encode())
         *asked, status, text = exchanges.pop(0)
         assert vllm.question(method, url, body, tmp_path) == asked, "the client has changed: record anew"
-        return httpx.Response(status, text=text)
+        return HttpResponse(status, text.encode())
 
     monkeypatch.setattr(HttpClient, "request", replay)
-    models, prompt = vllm.versions(tmp_path, kind), vllm.REQUEST.prompt_ids
+    models = vllm.versions(tmp_path, kind)
+    prompt = vllm.REQUEST.prompt_ids
     heard = await vllm.converse(ExternalEngine("http://recorded"), tmp_path, kind)
     for version, (model, completion) in enumerate(zip(models, heard.completions, strict=True)):
         expected = tiny.hf_logprobs(model, prompt + completion.token_ids, vllm.REQUEST.temperature)[-4:]
@@ -60,7 +60,7 @@ async def test_a_vllm_that_reports_raw_probabilities_is_refused(tmp_path, monkey
     recorded |= {"/weight_info": '{"weight_version": "0"}', "/inference/v1/generate": answers[1]}
 
     async def replay(self, method, url, body=None):
-        return httpx.Response(200, text=recorded[url.removeprefix("http://recorded")])
+        return HttpResponse(200, recorded[url.removeprefix("http://recorded")].encode())
 
     monkeypatch.setattr(HttpClient, "request", replay)
     vllm.versions(tmp_path, "full")
@@ -68,7 +68,7 @@ async def test_a_vllm_that_reports_raw_probabilities_is_refused(tmp_path, monkey
         await vllm.converse(ExternalEngine("http://recorded"), tmp_path, "full")
 
 
-@real
+@needs_vllm
 @pytest.mark.slow
 def test_vllm_follows_the_trainers_adapter(tmp_path):
     more = {"deployment": {"num_infer_devices": 1}, "inference": vllm.inference(), "max_steps": 6}
@@ -78,7 +78,7 @@ def test_vllm_follows_the_trainers_adapter(tmp_path):
     assert len(done) == 6 and max(line["mismatch_kl/mean"] for line in done) < 1e-7
 
 
-@real
+@needs_vllm
 @pytest.mark.slow
 def test_the_quickstart_learns_against_vllm(tmp_path):
     overlay = {"deployment": {"num_infer_devices": 1}, "inference": vllm.inference(), "output_dir": str(tmp_path)}

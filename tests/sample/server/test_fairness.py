@@ -1,38 +1,27 @@
-"""One request beside the others, with the server's app in this process. Order and counts are tested, never time."""
+"""No request, however large or malformed, delays or harms the others. The tests count steps, and never time."""
 
 import asyncio
 import copy
 import json
 import random
 import resource
-from contextlib import closing
 
-import httpx
 import psutil
 import pytest
 from pydantic import ValidationError
 
-from ramet.chat.renderer import Renderer
 from ramet.errors import UserError
-from ramet.model.device import Device
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine.core import Engine, default_cache_bytes
-from ramet.sample.engine.embedded import EmbeddedSampler
-from ramet.sample.engine.scheduler import CPU_SHARES
+from ramet.sample.engine.scheduler import CPU_SHARE
 from ramet.sample.server import chat_route, completions_route, token_routes
-from ramet.sample.server.app import server_app
-from ramet.sample.server.served_model import ServedModel
-from ramet.system.concurrency import background_tasks
 from ramet.web import bodies
-from ramet.web import bodies as pacing
 from ramet.web.openai_format import ChatRequest
-from ramet.weights.receiver import WeightReceiver
 from tests import tiny
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 GENERATE = "/inference/v1/generate"
-SEQ_LEN = 2048
 HELLO = [{"role": "user", "content": "hi"}]
 SMALL = {"prompt": [7, 8], "max_tokens": 4, "ignore_eos": True}
 SAMPLING = {"temperature": 1, "top_p": 0.9, "top_k": 5, "seed": 1, "n": 1, "stop": ["x"], "stop_token_ids": [3]}
@@ -59,30 +48,8 @@ FULL_BODIES = {
 
 
 @pytest.fixture
-async def server(model_folder):
-    """A client, which also carries the engine and the number of tokens that each step ran."""
-    model = tiny.ramet_model(model_folder).requires_grad_(False)
-    renderer = Renderer(tiny.tokenizer())
-    engine = Engine(model, EngineConfig(kv_cache_tokens=2 * SEQ_LEN), SEQ_LEN, renderer.decode)
-    steps = []
-
-    def counted_step():
-        before = engine.computed_tokens
-        finished = Engine.step(engine)
-        steps.append(engine.computed_tokens - before)
-        return finished
-
-    engine.step = counted_step
-    with closing(Device()) as device:
-        sampler = EmbeddedSampler(engine, device)
-        await sampler.publish(0)
-        service = ServedModel("tiny", "tiny", SEQ_LEN, renderer, sampler, None, WeightReceiver(model), [])
-        transport = httpx.ASGITransport(server_app(service, "key"))
-        client = httpx.AsyncClient(transport=transport, base_url="http://test", headers={"Authorization": "Bearer key"})
-        client.engine = engine
-        client.steps = steps
-        async with background_tasks(sampler.serve()), client:
-            yield client
+def server(local_server):
+    return local_server
 
 
 @pytest.mark.parametrize(
@@ -97,24 +64,33 @@ async def server(model_folder):
 )
 async def test_a_small_request_overtakes_a_large_one_in_small_steps(server, path, body):
     large = asyncio.create_task(server.post(path, json=body))
-    while len(server.steps) < 3:
-        await asyncio.sleep(0.001)
+    await server.wait_for_steps(3)
     answer = await server.post(COMPLETIONS, json=SMALL)
     assert answer.json()["usage"]["completion_tokens"] == 4 and not large.done()
-    assert max(server.steps) <= CPU_SHARES.most_tokens
-    assert sum(tokens <= 2 + CPU_SHARES.least_tokens for tokens in server.steps[3:]) >= 4
+    assert max(server.steps) <= CPU_SHARE.max_tokens
+    assert sum(tokens <= 2 + CPU_SHARE.min_tokens for tokens in server.steps[3:]) >= 4
     large.cancel()
-    while server.engine.busy:
-        await asyncio.sleep(0.001)
+    await server.wait_until_idle()
     assert server.engine.scheduler.cache.available == server.engine.scheduler.cache.capacity
 
 
-async def test_a_run_s_request_is_not_cut_into_shares(server):
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, GENERATE])
+async def test_only_requests_with_the_same_cache_salt_share_the_cache(server, path):
+    for salt in ("a", "a", "b"):
+        body = FULL_BODIES[path] | {"cache_salt": salt, "echo": False}
+        if path == GENERATE:
+            body["sampling_params"] = {"max_tokens": 1}
+        (await server.post(path, json=body)).raise_for_status()
+    first, same_salt, other_salt = server.steps
+    assert first == other_salt > same_salt == 1
+
+
+async def test_a_runs_request_is_not_cut_into_shares(server):
     await server.post(GENERATE, json={"token_ids": [5] * 1000, "sampling_params": {"max_tokens": 1}, "bulk": True})
     assert server.steps == [1000]
 
 
-async def test_prompts_scored_in_chunks_have_the_stock_model_s_probabilities(server, model_folder):
+async def test_prompts_scored_in_chunks_have_the_hf_models_probabilities(server, model_folder):
     rng = random.Random(0)
     prompts = [[rng.randrange(tiny.VOCABULARY) for _ in range(length)] for length in (300, 1, 2, 150)]
     prompts.append(prompts[0][:200])  # The cache has these tokens, but not their logits.
@@ -136,7 +112,7 @@ async def test_every_choice_is_sampled_as_it_would_be_in_one_batch(server):
 
 
 async def test_a_long_answer_lets_others_run_while_it_is_encoded(monkeypatch):
-    monkeypatch.setattr(pacing, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(bodies, "SLICE_SECONDS", -1)
     order = []
 
     def entries():
@@ -231,7 +207,9 @@ async def test_no_value_in_any_field_fails_the_server_or_makes_a_long_message(se
             assert answer.is_success or (answer.is_client_error and len(answer.text) < 1200), (variant, answer.text)
 
 
-@pytest.mark.parametrize("schema", [ChatRequest, chat_route._Asked, completions_route._Asked, token_routes._Generate])
+@pytest.mark.parametrize(
+    "schema", [ChatRequest, chat_route.ChatBody, completions_route.CompletionsBody, token_routes.GenerateBody]
+)
 def test_every_list_of_a_request_stops_at_its_first_bad_item(schema):
     def lists(node):
         if isinstance(node, dict) and node.get("type") == "list":
@@ -253,7 +231,7 @@ def test_what_is_inside_a_string_does_not_count_towards_the_limits(monkeypatch, 
     for values, structures, within in [(4, 5, True), (3, 5, False), (4, 4, False)]:
         monkeypatch.setattr(bodies, "MAX_VALUES", values)
         monkeypatch.setattr(bodies, "MAX_STRUCTURES", structures)
-        census = bodies.Census()
+        counter = bodies.JsonCounter()
         for start in range(0, len(text), chunk_size):
-            census.add(text[start : start + chunk_size])
-        assert (census.excess is None) == within
+            counter.add(text[start : start + chunk_size])
+        assert (counter.excess is None) == within

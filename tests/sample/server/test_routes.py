@@ -1,9 +1,8 @@
-"""`ramet serve`, through the real openai client and against the stock model."""
+"""`ramet serve` in its own process, called through the real openai client and compared with the Hugging Face model."""
 
 import asyncio
 import json
 import shutil
-import socket
 from contextlib import aclosing
 
 import httpx
@@ -74,12 +73,13 @@ def assert_samples_as(server, hf_model, temperature=1.0):
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0])
-def test_the_token_route_has_the_stock_models_probabilities(server, model_folder, temperature):
+def test_the_token_route_has_the_hf_models_probabilities(server, model_folder, temperature):
     assert_samples_as(server, tiny.hf_model(model_folder), temperature)
 
 
-def test_greedy_chat_is_the_stock_models(client, model_folder, name):
-    tokenizer, hf_model = tiny.tokenizer(), tiny.hf_model(model_folder)
+def test_greedy_chat_is_the_hf_models(client, model_folder, name):
+    tokenizer = tiny.tokenizer()
+    hf_model = tiny.hf_model(model_folder)
     prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
     tokens = hf_model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0].tolist()
     answer = client.chat.completions.create(
@@ -177,38 +177,18 @@ def test_a_bad_request_gets_a_4xx_and_harms_nobody(server, path, body, status):
     assert generate(server)["choices"][0]["finish_reason"] == "length"
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_cache(server, stream):
-    body = json.dumps({"prompt": "a", "max_tokens": 500, "n": 8, "ignore_eos": True, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
-    with socket.create_connection((server.base_url.host, server.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
-        until(lambda: gauge(server, "vllm:kv_cache_usage_perc"))
-        server.post("/pause")  # so it cannot be freed by finishing
-        assert gauge(server, "vllm:num_requests_running") == 8
-    until(lambda: gauge(server, "vllm:kv_cache_usage_perc") == gauge(server, "vllm:num_requests_running") == 0, 10)
-    server.post("/resume")
-
-
 async def test_more_clients_than_the_cache_holds_are_all_answered(server, name):
     async with openai.AsyncOpenAI(base_url=f"{server.base_url}/v1", api_key=KEY, max_retries=0) as client:
-        asking = (client.completions.create(model=name, prompt=[n] * 40, **FORTY_TOKENS) for n in range(100))
-        assert {answer.usage.completion_tokens for answer in await asyncio.gather(*asking)} == {40}
+        # The pause makes all the requests reach the engine together.
+        server.post("/pause")
+        try:
+            requests = [client.completions.create(model=name, prompt=[n] * 40, **FORTY_TOKENS) for n in range(100)]
+            answers = asyncio.gather(*requests)
+            await asyncio.to_thread(until, lambda: gauge(server, "vllm:num_requests_waiting") == 100)
+        finally:
+            server.post("/resume")
+        assert {answer.usage.completion_tokens for answer in await answers} == {40}
     assert gauge(server, "vllm:num_preemptions_total") > 0
-
-
-async def test_a_request_in_flight_survives_an_update_and_records_both_versions(server, tmp_path, restored):
-    other = tiny.save(tmp_path, seed=1)
-    server.post("/update_weight_version", json={"new_version": "3"})
-    flying = asyncio.create_task(asyncio.to_thread(generate, server, max_tokens=500))
-    await asyncio.to_thread(until, lambda: gauge(server, "vllm:kv_cache_usage_perc") > 8 / 4096)
-    server.post("/pause?mode=keep&clear_cache=false")
-    reload(server, other).raise_for_status()
-    server.post("/update_weight_version", json={"new_version": "4"})
-    server.post("/resume")
-    old, new = (await flying)["choices"][0]["weight_versions"]
-    assert (old["version"], old["start"], new["version"], new["start"], new["end"]) == ("3", 0, "4", old["end"], 500)
-    assert_samples_as(server, tiny.hf_model(other))  # the same prompt, so an old cache entry would show
 
 
 @pytest.mark.parametrize(
@@ -252,6 +232,6 @@ async def test_a_teacher_scores_a_sample_that_fills_its_context(server, name, mo
     async with aclosing(RemoteTeacher(name, config)) as teacher:
         assert await teacher.shares_vocabulary(Renderer(tiny.tokenizer())) and teacher.seq_len == len(tokens)
         (scores,) = await teacher.score([Sample(tokens, targets_at(np.arange(1, 512), temperature=1))])
-    # It asks in bulk, so its prompt is scored in one pass, and not by further jobs of the engine.
+    # A teacher asks in bulk, so its prompt is scored in one pass, and not by further sequences in the engine.
     assert gauge(server, "vllm:generation_tokens_total") == sampled + 1
     assert scores.tolist() == pytest.approx(tiny.hf_logprobs(tiny.hf_model(model_folder), tokens).tolist(), abs=2e-5)

@@ -43,7 +43,8 @@ async def test_a_call_is_parsed_whole_and_streamed(client, tmp_path):
     async for chunk in await client.chat.completions.create(stream=True, **asked):
         state.handle_chunk(chunk)
     for (choice,) in (whole.choices, state.current_completion_snapshot.choices):
-        message, (call,) = choice.message, choice.message.tool_calls
+        message = choice.message
+        (call,) = choice.message.tool_calls
         assert (message.reasoning_content.strip(), message.content.strip()) == ("Use the tool.", "One moment.")
         assert (call.function.name, call.function.arguments.replace(" ", "")) == ("add", '{"a":2,"b":3}')
         assert choice.finish_reason == "tool_calls"

@@ -1,4 +1,9 @@
-"""The embedded engine as a `Sampler`: requests come in on the event loop, and steps run on the device's thread."""
+"""The asynchronous front of the engine, for a run that samples in its own process and for `ramet serve`.
+
+Requests arrive on the event loop. `EmbeddedSampler.serve` hands them to the engine between steps, and runs each step
+on the device's thread, so that the loop stays free. The trainer uses the same thread and the same weights, so the
+sampler is paused while the trainer works.
+"""
 
 import asyncio
 import time
@@ -14,134 +19,163 @@ from ramet.sample.engine.core import Engine
 from ramet.sample.engine.scheduler import Client, SequenceState
 
 T = TypeVar("T")
-Watcher = Callable[[Completion], None]
-"""Is shown an unfinished completion after each step. It must copy what it wants to keep."""
+ProgressCallback = Callable[[Completion], None]
+"""Called with an unfinished completion after each step. The completion goes on growing, so copy what you need."""
 
 
 class _Caller(NamedTuple):
+    """The coroutine that waits for a sequence."""
+
     future: asyncio.Future[SequenceState]
-    watcher: Watcher | None
+    on_progress: ProgressCallback | None
 
 
 class EmbeddedSampler:
+    """A `Sampler` on an engine in this process. It starts paused, and samples only while `serve` is running."""
+
     def __init__(self, engine: Engine, device: Device) -> None:
-        self.engine, self._device = engine, device
+        self.engine = engine
+        self._device = device
         self._arrivals: list[tuple[Callable[[], SequenceState], _Caller]] = []
         self._callers: dict[SequenceState, _Caller] = {}
-        self._stepping = asyncio.Lock()  # the engine is touched only between steps
+        self._engine_lock = asyncio.Lock()
         self._wake = asyncio.Event()
         self._paused = True
-        self.held_back = 0
-        """How many requests wait outside the engine, because their client has its share of jobs in it."""
-        self._idle_total, self._idle_since = 0.0, time.monotonic()
+        self.throttled_requests = 0
+        """How many requests wait outside the engine, because their client already has its share of sequences in it."""
+        self._idle_total = 0.0
+        self._idle_updated_at = time.monotonic()
 
     @property
     def idle_seconds(self) -> float:
-        idle_now = not (self._paused or self.open_requests)
-        return self._idle_total + idle_now * (time.monotonic() - self._idle_since)
+        """The total time for which the sampler was not paused and had no request."""
+        if self._paused or self.open_requests:
+            return self._idle_total
+        return self._idle_total + (time.monotonic() - self._idle_updated_at)
 
     @property
     def open_requests(self) -> int:
+        """How many requests are in the engine, or will enter it before the next step."""
         return len(self._callers) + len(self._arrivals)
 
     async def sample(self, request: Request) -> Completion:
-        return (await self.run(request)).completion
+        """Sample one completion."""
+        seq = await self.run(request)
+        return seq.completion
 
     def new_client(self) -> Client:
-        return Client(self.engine.scheduler.shares)
+        """Return a client to pass to `run`, for requests that are to have one fair share between them."""
+        return Client(self.engine.scheduler.share)
 
     async def run(
         self,
         request: Request,
-        watcher: Watcher | None = None,
+        on_progress: ProgressCallback | None = None,
         client: Client | None = None,
         targets: Sequence[int] = (),
     ) -> SequenceState:
-        """Returns the finished job. If this is cancelled, the job leaves the engine and frees its cache.
+        """Run a request, and return its finished sequence. If this is cancelled, the sequence frees its cache.
 
-        A client's job may have `targets`, whose log-probabilities after the prompt's tokens become its `scores`.
+        A client's request may have `targets`, whose log-probabilities become the sequence's `target_logprobs`.
         """
         if client is None:
-            return await self._run(partial(self.engine.add, request), watcher)
-        self.held_back += 1
+            return await self._submit(partial(self.engine.add, request), on_progress)
+        self.throttled_requests += 1
         try:
-            await client.places.acquire()
+            await client.permits.acquire()
         finally:
-            self.held_back -= 1
+            self.throttled_requests -= 1
         try:
-            return await self._run(partial(self.engine.add, request, client, targets), watcher)
+            return await self._submit(partial(self.engine.add, request, client, targets), on_progress)
         finally:
-            client.places.release()
-
-    async def _run(self, add_job: Callable[[], SequenceState], watcher: Watcher | None) -> SequenceState:
-        self._settle_idle_time()
-        future = asyncio.get_running_loop().create_future()
-        self._arrivals.append((add_job, _Caller(future, watcher)))
-        self._wake.set()
-        try:
-            return await future
-        finally:
-            self._wake.set()
+            client.permits.release()
 
     def release(self, episode_id: str) -> None:
-        pass
+        """Do nothing: the cache evicts a finished episode's tokens when it needs the room."""
 
     async def load(self) -> Load:
+        """Return how full the KV cache is, and how many preemptions there have been."""
         scheduler = self.engine.scheduler
         return Load(1 - scheduler.cache.available / scheduler.cache.capacity, scheduler.preemptions)
 
     async def between_steps(self, work: Callable[[], T]) -> T:
-        async with self._stepping:
+        """Run `work` on the device's thread, while the engine is not in a step."""
+        async with self._engine_lock:
             return await self._device.run(work)
 
     async def pause(self) -> None:
-        """Give up the device and the weights, until the next `publish` or `resume`."""
-        self._settle_idle_time()
+        """Stop stepping until `publish` or `resume`, and free the packed copies of the weights that are trained."""
+        self._update_idle_time()
         self._paused = True
-        async with self._stepping:
+        async with self._engine_lock:
             packed_weights.drop_trained(self.engine.model)
 
     async def resume(self) -> None:
         """Go on after a pause in which the weights did not change."""
-        await self.between_steps(lambda: packed_weights.build_missing(self.engine.model))
-        self._settle_idle_time()
+        await self.between_steps(partial(packed_weights.build_missing, self.engine.model))
+        self._update_idle_time()
         self._paused = False
         self._wake.set()
 
     async def publish(self, version: int) -> None:
-        await self.between_steps(lambda: self.engine.publish(version))
+        """Sample with the model's current weights from now on, and label them `version`. This ends a pause."""
+        await self.between_steps(partial(self.engine.publish, version))
         await self.resume()
 
     async def serve(self) -> None:
-        """Step whenever there is work, until cancelled."""
+        """Step the engine whenever it has work, until this is cancelled."""
         while True:
             await self._wake.wait()
-            async with self._stepping:
-                self._take_arrivals_and_departures()
+            async with self._engine_lock:
+                self._update_idle_time()
+                self._add_arrivals()
+                self._remove_cancelled()
                 if self._paused or not self.engine.busy:
                     self._wake.clear()
                     continue
                 finished = await self._device.run(self.engine.step)
-            self._settle_idle_time()
-            for job in finished:
-                if not (future := self._callers.pop(job).future).done():
-                    future.set_result(job)
-            for job in self.engine.scheduler.running:
-                if watcher := self._callers[job].watcher:
-                    watcher(job.completion)
+            self._update_idle_time()
+            self._notify_callers(finished)
 
-    def _take_arrivals_and_departures(self) -> None:
-        self._settle_idle_time()
-        for add_job, caller in self._arrivals:
+    async def _submit(self, add: Callable[[], SequenceState], on_progress: ProgressCallback | None) -> SequenceState:
+        """Have `serve` call `add` before the next step, and wait for the sequence to finish."""
+        self._update_idle_time()
+        future = asyncio.get_running_loop().create_future()
+        self._arrivals.append((add, _Caller(future, on_progress)))
+        self._wake.set()
+        try:
+            return await future
+        finally:
+            # After a cancellation, `serve` must wake to remove the sequence, even during a pause.
+            self._wake.set()
+
+    def _add_arrivals(self) -> None:
+        for add, caller in self._arrivals:
             try:
-                self._callers[add_job()] = caller
-            except UserError as error:  # This request alone fails.
+                self._callers[add()] = caller
+            except UserError as error:
+                # A bad request fails alone, and the engine goes on.
                 if not caller.future.done():
                     caller.future.set_exception(error)
         self._arrivals.clear()
-        for job in [job for job, caller in self._callers.items() if caller.future.cancelled()]:
-            self.engine.scheduler.remove(job)
-            del self._callers[job]
 
-    def _settle_idle_time(self) -> None:
-        self._idle_total, self._idle_since = self.idle_seconds, time.monotonic()
+    def _remove_cancelled(self) -> None:
+        cancelled = [seq for seq, caller in self._callers.items() if caller.future.cancelled()]
+        for seq in cancelled:
+            self.engine.scheduler.remove(seq)
+            del self._callers[seq]
+
+    def _notify_callers(self, finished: list[SequenceState]) -> None:
+        for seq in finished:
+            future = self._callers.pop(seq).future
+            if not future.done():
+                future.set_result(seq)
+        for seq in self.engine.scheduler.running:
+            on_progress = self._callers[seq].on_progress
+            if on_progress:
+                on_progress(seq.completion)
+
+    def _update_idle_time(self) -> None:
+        """Bring the idle time up to date. Call this before anything that changes whether the sampler is idle."""
+        self._idle_total = self.idle_seconds
+        self._idle_updated_at = time.monotonic()

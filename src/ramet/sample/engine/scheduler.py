@@ -1,18 +1,18 @@
-"""How the clients of a server share its engine's steps, so that a large request delays no small one.
+"""The engine's scheduler, which chooses the tokens of the next forward pass. It uses no tensors.
 
-A step cannot be interrupted, and each of its tokens delays every job in it. So a client's part of a step is bounded
-even when it is alone, and it shrinks to a few tokens while another client needs only a few.
+The oldest sequence always makes progress, and the cache can hold any one sequence. So when the cache is full, younger
+sequences wait or are preempted, and none fails. A preempted sequence keeps its tokens, and later computes again
+whatever was evicted.
 
-The jobs of a run have no client. They are all alike and only their throughput counts, so nothing here bounds them.
+On a server, one HTTP request (a `Client`) may bring many sequences, and must not delay a small request. A step cannot
+be interrupted, and each of its tokens delays every sequence in it. So two rules apply:
 
-Which tokens run in the next forward pass. No tensors.
+- A client's sequences together run no more tokens in a step than its `FairShare` allows.
+- A client's oldest running sequence is its *leader*, and the others are *followers*. All leaders are scheduled before
+  any follower.
 
-The oldest request always makes progress, and the cache holds any one request: so when it is full, younger ones wait
-or are preempted, and none fails. A preempted request keeps its tokens, and computes again what was evicted.
-
-On a server, one client may have many jobs. Its oldest running job is its leader, and the others are followers. Every
-leader comes before any follower, and a client's jobs together run no more tokens in a step than its fair share. A job
-without a client is always a leader, so a run's jobs are served strictly by age.
+The sequences of a training run have no client, because only their throughput matters. Each counts as a leader and has
+no quota, so they are served strictly by age.
 """
 
 import asyncio
@@ -21,226 +21,269 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from ramet.records import Completion, Request
-from ramet.sample.engine.prefix_cache import Marks, PrefixCache
+from ramet.sample.engine.prefix_cache import ImageDigests, PrefixCache
 
 
 @dataclass(frozen=True)
-class Shares:
-    """What one client may take of an engine."""
+class FairShare:
+    """The limits on what one client may take of an engine."""
 
-    jobs: int
-    """How many of its jobs are in the engine at a time."""
-    most_tokens: int
-    """Its tokens in a step, when no other client needs fewer."""
-    least_tokens: int
-    """Its tokens in a step, however few another client needs."""
+    max_sequences: int
+    """How many of the client's sequences may be in the engine at a time."""
+    max_tokens: int
+    """The client's tokens in a step, when no other client needs fewer."""
+    min_tokens: int
+    """The client's tokens in a step, however few another client needs."""
 
-    def quotas(self, needs: Mapping["Client", int]) -> Counter["Client"]:
-        """Give each client as many tokens of the next step as the one that needs the fewest, within the bounds."""
-        # Among many clients, a step is long anyway, and a prompt that crept through it would help nobody.
-        least = max(self.least_tokens, 2 * len(needs))
-        quota = min(self.most_tokens, max(least, min(needs.values(), default=0)))
-        return Counter(dict.fromkeys(needs, quota))
+    def quotas(self, demand: Mapping["Client", int]) -> Counter["Client"]:
+        """Give each client as many tokens of the next step as the least demanding one wants, within the limits."""
+        # With many clients a step is long anyway, and it would help nobody to make a prompt creep through it.
+        floor = max(self.min_tokens, 2 * len(demand))
+        smallest_demand = min(demand.values(), default=0)
+        quota = min(self.max_tokens, max(floor, smallest_demand))
+        return Counter(dict.fromkeys(demand, quota))
 
 
-CPU_SHARES = Shares(jobs=32, most_tokens=64, least_tokens=8)
-"""With these, a lone client loses about a tenth of the speed of full steps, and 8 tokens cost little more than one."""
-GPU_SHARES = Shares(jobs=128, most_tokens=2048, least_tokens=256)
-"""These assume that a GPU takes about as long for a few hundred tokens as for one."""
+CPU_SHARE = FairShare(max_sequences=32, max_tokens=64, min_tokens=8)
+"""A lone client loses about a tenth of the speed of full steps, and a step of 8 tokens costs little more than one."""
+GPU_SHARE = FairShare(max_sequences=128, max_tokens=2048, min_tokens=256)
+"""These limits assume that a GPU takes about as long for a few hundred tokens as for one."""
 
 
 class Client:
-    """One request to a server. All the jobs that it makes have one share between them."""
+    """One HTTP request to a server. All the sequences that it brings have one fair share between them."""
 
-    def __init__(self, shares: Shares) -> None:
-        self.places = asyncio.Semaphore(shares.jobs)
-        """Each of its jobs holds one while it is in the engine."""
+    def __init__(self, share: FairShare) -> None:
+        self.permits = asyncio.Semaphore(share.max_sequences)
+        """Each of the client's sequences holds a permit while it is in the engine."""
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """A request in the engine."""
+    """A request inside the engine, with all that has been computed for it so far."""
 
     request: Request
     tokens: list[int]
-    """The prompt, and what has been sampled."""
+    """The prompt, followed by the tokens that have been sampled."""
     slots: list[int] = field(default_factory=list)
-    """Where the cache has the first `len(slots)` of them."""
+    """The slots of the KV cache that hold the first `len(slots)` tokens."""
     salt: str = ""
-    """Jobs share slots only if they agree on this."""
-    state: Any = None
-    """What a model that cannot use the slots keeps for this job instead. The slots then only count its tokens."""
+    """Sequences share slots only if they have the same salt."""
+    model_state: Any = None
+    """The sequence's own cache, if the model cannot share prefixes. The slots then only count its tokens."""
     completion: Completion = field(default_factory=Completion)
     routes: list[Any] = field(default_factory=list)
-    """With router replay: per token, the experts that it had when this job first used it."""
+    """For router replay, the experts that each token had when this sequence first used it."""
     version_starts: list[int] = field(default_factory=list)
-    """For each of the completion's versions, the first token that it sampled."""
+    """For each of `completion.versions`, the index of the first token that it sampled."""
     client: Client | None = None
+    """The client whose fair share limits this sequence. The sequences of a training run have none."""
     targets: list[int] = field(default_factory=list)
-    """To score a prompt: for each of its positions, the token whose log-probability there is wanted."""
-    scores: list[float] = field(default_factory=list)
-    """Those log-probabilities, as far as they are known."""
+    """To score the prompt: for each of its positions, the next token whose log-probability is wanted."""
+    target_logprobs: list[float] = field(default_factory=list)
+    """The log-probabilities of `targets`, as far as they have been computed."""
+
+    @property
+    def is_finished(self) -> bool:
+        completion = self.completion
+        return completion.finish_reason == "stop" or len(completion.token_ids) == self.request.max_tokens
 
     @cached_property
-    def marks(self) -> Marks:
-        return {place: image.digest for image in self.request.images for place in image.places.tolist()}
+    def image_digests(self) -> ImageDigests:
+        return {position: image.digest for image in self.request.images for position in image.places.tolist()}
 
     def end_of_chunk(self, position: int) -> int:
         """Move a chunk's end out of an image, since the vision tower runs the whole image for any part of it."""
         for image in self.request.images:
-            if image.start < position < image.start + len(image.token_ids):
-                return image.start + len(image.token_ids)
+            image_end = image.start + len(image.token_ids)
+            if image.start < position < image_end:
+                return image_end
         return position
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that run in a step: those from `start` to the end of the sequence's slots."""
+
+    seq: SequenceState
+    start: int
 
 
 @dataclass
 class ScheduledBatch:
-    spans: list[tuple[SequenceState, int]] = field(default_factory=list)
-    """Jobs with tokens to run, each with the first such position. They run to the end of the job's slots."""
+    """The work of one step."""
+
+    chunks: list[Chunk] = field(default_factory=list)
     to_sample: list[SequenceState] = field(default_factory=list)
-    """Jobs whose next token is drawn. Their last token is in a span, though maybe in a sibling's."""
+    """The sequences that get a new token. The last token of each is in a chunk, which may be a sibling's."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(seq.slots) - start for seq, start in self.chunks)
 
 
 @dataclass
 class _Draft:
-    """A plan while it is being made."""
+    """A batch while it is being scheduled."""
 
     quotas: Counter[Client]
-    """How many more tokens each client may run."""
-    plan: ScheduledBatch = field(default_factory=ScheduledBatch)
-    slots: set[int] = field(default_factory=set)
-    """Those that the plan fills."""
-    owed_slots: int = 0
-    """Those that prompts will take in later steps, because their quotas cut them short in this one."""
-    is_full: bool = False
+    """How many more tokens each client may run in this step."""
+    batch: ScheduledBatch = field(default_factory=ScheduledBatch)
+    written_slots: set[int] = field(default_factory=set)
+    """The slots that the batch writes."""
+    reserved_slots: int = 0
+    """How many slots prompts will need in later steps, because their quotas cut them short in this one."""
+    leader_is_blocked: bool = False
+    """Whether a waiting leader found no room. No follower may then take the room that comes free."""
 
-    def is_spent(self, job: SequenceState) -> bool:
-        return job.client is not None and self.quotas[job.client] <= 0
+    def is_out_of_quota(self, seq: SequenceState) -> bool:
+        return seq.client is not None and self.quotas[seq.client] <= 0
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, step_tokens: int, max_running: int, shares: Shares = CPU_SHARES) -> None:
+    """Keeps the waiting and running sequences, and gives them slots of the cache and tokens of each step."""
+
+    def __init__(self, cache: PrefixCache, step_tokens: int, max_running: int, share: FairShare = CPU_SHARE) -> None:
         self.cache = cache
-        self.shares = shares
+        self.share = share
         self._step_tokens = step_tokens
         self._max_running = max_running
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.preemptions = 0
 
-    def remove(self, job: SequenceState) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
-        self._release(job)
+    def schedule(self) -> ScheduledBatch:
+        """Choose the tokens of the next step, and give them slots.
 
-    def plan(self) -> ScheduledBatch:
-        draft = _Draft(self.shares.quotas(self._needs()))
-        leaders = self._put_leaders_first()
-        preemptions = self.preemptions
-        turn = 0
-        while len(draft.slots) < self._step_tokens:
-            # Nobody is let in once the jobs that are here have run out of room.
-            admits = self.preemptions == preemptions
-            if turn == leaders and admits and self._admit_leader(turn, draft):
-                leaders += 1
-                preemptions = self.preemptions
-            elif turn == len(self.running) and not (admits and self._admit_follower(draft)):
+        The order is: running leaders, newly admitted leaders, running followers, newly admitted followers.
+        """
+        draft = _Draft(self.share.quotas(self._demand()))
+        leader_count = self._put_leaders_first()
+        earlier_preemptions = self.preemptions
+        index = 0
+        while len(draft.written_slots) < self._step_tokens:
+            # Nothing is admitted once the running sequences have had to preempt each other.
+            may_admit = self.preemptions == earlier_preemptions
+            if index == leader_count and may_admit and self._admit_leader(index, draft):
+                leader_count += 1
+                earlier_preemptions = self.preemptions
+            elif index == len(self.running) and not (may_admit and self._admit_follower(draft)):
                 break
-            self._plan_job(turn, draft)
-            turn += 1
-        return draft.plan
+            self._schedule_sequence(index, draft)
+            index += 1
+        return draft.batch
 
-    def _needs(self) -> Counter[Client]:
-        """Count the tokens that each client would run in a step of its own."""
-        needs: Counter[Client] = Counter()
-        for job in chain(self.running, self.waiting):
-            if job.client:
-                needs[job.client] += len(job.tokens) - len(job.slots)
-        return needs
+    def remove(self, seq: SequenceState) -> None:
+        """Take a finished or cancelled sequence out of the engine, and release its slots."""
+        if seq in self.running:
+            self.running.remove(seq)
+        else:
+            self.waiting.remove(seq)
+        self._release(seq)
+
+    def _demand(self) -> Counter[Client]:
+        """Count the tokens that each client would run if it had the step to itself."""
+        demand: Counter[Client] = Counter()
+        for seq in chain(self.running, self.waiting):
+            if seq.client:
+                demand[seq.client] += len(seq.tokens) - len(seq.slots)
+        return demand
 
     def _put_leaders_first(self) -> int:
-        """Returns how many leaders are running."""
-        oldest = {job.client: job for job in reversed(self.running)}
-        leaders = [job for job in self.running if not job.client or oldest[job.client] is job]
-        followers = [job for job in self.running if job.client and oldest[job.client] is not job]
+        """Move the leaders to the front of `running`, and return how many there are."""
+        oldest = {seq.client: seq for seq in reversed(self.running)}
+        leaders = [seq for seq in self.running if not seq.client or oldest[seq.client] is seq]
+        followers = [seq for seq in self.running if seq.client and oldest[seq.client] is not seq]
         self.running = leaders + followers
         return len(leaders)
 
-    def _plan_job(self, turn: int, draft: _Draft) -> None:
-        job = self.running[turn]
-        if draft.is_spent(job):
+    def _schedule_sequence(self, index: int, draft: _Draft) -> None:
+        """Add the next chunk of `running[index]` to the batch. Later sequences are preempted if it needs room."""
+        seq = self.running[index]
+        if draft.is_out_of_quota(seq):
             return
-        self._hold_cached(job)
-        start = len(job.slots)
-        wanted = min(len(job.tokens) - start, self._step_tokens - len(draft.slots))
-        if job.client:
-            wanted = min(wanted, job.end_of_chunk(start + draft.quotas[job.client]) - start)
-        # Those after this job have nothing in the plan yet, so nobody relies on their slots.
-        while self.cache.make_room(wanted) < wanted and turn < len(self.running) - 1:
-            self._preempt_last()
-        self.cache.hold_new(job.slots, job.tokens, self.cache.make_room(wanted), job.salt, job.marks)
-        if len(job.slots) == len(job.tokens):
-            draft.plan.to_sample.append(job)
-            if job.slots[-1] not in draft.slots:  # the cache has keys and values, but no logits
-                start = min(start, len(job.slots) - 1)
-        if start < len(job.slots):
-            draft.plan.spans.append((job, start))
-            draft.slots.update(job.slots[start:])
-        if job.client:
-            draft.quotas[job.client] -= len(job.slots) - start
-            draft.owed_slots += len(job.tokens) - len(job.slots)
+        self._acquire_cached(seq)
+        start = len(seq.slots)
+        wanted = min(len(seq.tokens) - start, self._step_tokens - len(draft.written_slots))
+        if seq.client:
+            wanted = min(wanted, seq.end_of_chunk(start + draft.quotas[seq.client]) - start)
 
-    def _admit_leader(self, turn: int, draft: _Draft) -> bool:
-        """Let in the oldest job whose client has none running. It may take the place of a larger client's follower."""
-        present = {job.client for job in self.running} if draft.quotas else set()
-        job = next((job for job in self.waiting if not job.client or job.client not in present), None)
-        if job is None:
+        # The later sequences have nothing in the batch yet, so nothing relies on their slots.
+        while self.cache.make_room(wanted) < wanted and index < len(self.running) - 1:
+            self._preempt_last()
+        self.cache.allocate(seq.slots, seq.tokens, self.cache.make_room(wanted), seq.salt, seq.image_digests)
+
+        if len(seq.slots) == len(seq.tokens):
+            draft.batch.to_sample.append(seq)
+            # The cache holds no logits, so the last token must run in this step even if it is cached.
+            if seq.slots[-1] not in draft.written_slots:
+                start = min(start, len(seq.slots) - 1)
+        if start < len(seq.slots):
+            draft.batch.chunks.append(Chunk(seq, start))
+            draft.written_slots.update(seq.slots[start:])
+        if seq.client:
+            draft.quotas[seq.client] -= len(seq.slots) - start
+            draft.reserved_slots += len(seq.tokens) - len(seq.slots)
+
+    def _admit_leader(self, index: int, draft: _Draft) -> bool:
+        """Admit the oldest sequence whose client has none running, at `index`. Return whether one was admitted.
+
+        To make room, it may preempt the followers of a client that has more sequences than its own.
+        """
+        running_clients = {seq.client for seq in self.running} if draft.quotas else set()
+        candidates = (seq for seq in self.waiting if not seq.client or seq.client not in running_clients)
+        seq = next(candidates, None)
+        if seq is None:
             return False
-        while not self._fits(job, draft):
-            if turn == len(self.running) or self._open_jobs(self.running[-1].client) <= self._open_jobs(job.client):
-                draft.is_full = True
+        while not self._acquire_if_it_fits(seq, draft):
+            has_followers = index < len(self.running)
+            if not has_followers or self._sequence_count(self.running[-1].client) <= self._sequence_count(seq.client):
+                draft.leader_is_blocked = True
                 return False
             self._preempt_last()
-        self.waiting.remove(job)
-        self.running.insert(turn, job)
+        self.waiting.remove(seq)
+        self.running.insert(index, seq)
         return True
 
     def _admit_follower(self, draft: _Draft) -> bool:
-        if draft.is_full:  # A leader is waiting for whatever room comes free.
+        """Admit the oldest sequence whose client has quota left, if it fits. Return whether one was admitted."""
+        if draft.leader_is_blocked:
             return False
-        job = next((job for job in self.waiting if not draft.is_spent(job)), None)
-        if job is None or not self._fits(job, draft):
+        seq = next((seq for seq in self.waiting if not draft.is_out_of_quota(seq)), None)
+        if seq is None or not self._acquire_if_it_fits(seq, draft):
             return False
-        self.waiting.remove(job)
-        self.running.append(job)
+        self.waiting.remove(seq)
+        self.running.append(seq)
         return True
 
-    def _fits(self, job: SequenceState, draft: _Draft) -> bool:
-        """Tell whether a waiting job fits. If it does, it now holds what the cache has of its tokens."""
+    def _acquire_if_it_fits(self, seq: SequenceState, draft: _Draft) -> bool:
+        """Return whether a waiting sequence fits. If it does, it now holds the slots of its cached prefix."""
         if len(self.running) >= self._max_running:
             return False
-        self._hold_cached(job)
-        # With a slot to spare for each running job, or it would be preempted at the next step.
-        wanted = len(job.tokens) - len(job.slots) + len(self.running) + draft.owed_slots
+        self._acquire_cached(seq)
+        # Each running sequence needs a spare slot too, or the new one would be preempted at the next step.
+        wanted = len(seq.tokens) - len(seq.slots) + len(self.running) + draft.reserved_slots
         if self.cache.make_room(wanted) < wanted:
-            self._release(job)
+            self._release(seq)
             return False
         return True
 
-    def _open_jobs(self, client: Client | None) -> int:
-        return sum(job.client is client for job in chain(self.running, self.waiting)) if client else 1
+    def _sequence_count(self, client: Client | None) -> int:
+        if client is None:
+            return 1
+        return sum(seq.client is client for seq in chain(self.running, self.waiting))
 
     def _preempt_last(self) -> None:
-        job = self.running.pop()
-        self._release(job)
-        job.state = None
-        self.waiting.appendleft(job)
+        seq = self.running.pop()
+        self._release(seq)
+        seq.model_state = None
+        self.waiting.appendleft(seq)
         self.preemptions += 1
 
-    def _hold_cached(self, job: SequenceState) -> None:
-        self.cache.hold_cached(job.slots, job.tokens, job.salt, job.marks, job.request.episode_id)
+    def _acquire_cached(self, seq: SequenceState) -> None:
+        self.cache.acquire_cached(seq.slots, seq.tokens, seq.salt, seq.image_digests, seq.request.episode_id)
 
-    def _release(self, job: SequenceState) -> None:
-        self.cache.release(job.slots, job.tokens, job.marks, job.request.episode_id)
+    def _release(self, seq: SequenceState) -> None:
+        self.cache.release(seq.slots, seq.tokens, seq.image_digests, seq.request.episode_id)

@@ -1,1 +1,4 @@
-"""`ramet serve`: the embedded engine behind HTTP, speaking the protocols of OpenAI and of vLLM."""
+"""The HTTP server of `ramet serve`, which offers ramet's engine through the APIs of OpenAI and of vLLM.
+
+Start with `app.py`, which lists the routes. Each handler gets the `ServedModel` of `served_model.py`.
+"""

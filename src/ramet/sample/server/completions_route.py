@@ -1,4 +1,7 @@
-"""POST /v1/completions"""
+"""OpenAI's `POST /v1/completions`: continues one or several prompts, given as text or as token ids.
+
+With `echo` and `logprobs`, it also scores the prompts, which is how evaluation harnesses use it.
+"""
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
@@ -6,157 +9,195 @@ from itertools import accumulate, chain, islice, repeat
 from typing import Annotated, Any
 
 from fastapi import Response
-from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag
+from pydantic import Discriminator, Field, StrictInt, Tag
 
 from ramet.records import Completion, Request
 from ramet.sample.engine.scheduler import Client
 from ramet.sample.server.served_model import (
     MAX_TOP_LOGPROBS,
     UNSUPPORTED_SAMPLING,
-    CacheSalt,
+    GenerationFields,
     SamplingFields,
     ServedModel,
+    check_answer_size,
 )
-from ramet.sample.server.streaming import EventStream, growth, text_so_far
+from ramet.sample.server.streaming import EventStream, stream_updates, text_so_far
 from ramet.system.concurrency import gather_or_cancel
-from ramet.web.bodies import Items, json_response, paced, parse_request
-from ramet.web.openai_format import Json, StreamOptions, Unsupported, header, refuse_unsupported, usage
+from ramet.web.bodies import FailFastList, json_response, paced, parse_request
+from ramet.web.openai_format import Json, StreamOptions, UnsupportedFields, refuse_unsupported, response_header, usage
 from ramet.web.serving import ApiError
 
 MAX_CHOICES = 256
-_UNSUPPORTED: Unsupported = UNSUPPORTED_SAMPLING | {
+_UNSUPPORTED: UnsupportedFields = UNSUPPORTED_SAMPLING | {
     "suffix": ([""], "text is only continued"),
     "best_of": ([1], "use n"),
     "prompt_logprobs": ([], "use echo with logprobs"),
 }
 
 
-def _form_of(prompt: Any) -> str:
-    """The first item decides, so that the rest are checked against one form and not against each."""
+def _prompt_form(prompt: Any) -> str:
+    """Tell the form of `prompt` from its first item, so that the rest is validated against only that form.
+
+    Each tag has a space in it, which keeps it out of the field's name in an error message.
+    """
     if not isinstance(prompt, list):
         return "a text"
     if prompt and isinstance(prompt[0], str):
         return "several texts"
-    return "several lists" if prompt and isinstance(prompt[0], list) else "token ids"
+    if prompt and isinstance(prompt[0], list):
+        return "several lists"
+    return "token ids"
 
 
 _Prompt = Annotated[
     Annotated[str, Tag("a text")]
-    | Annotated[Items[StrictInt], Tag("token ids")]
-    | Annotated[Items[str], Field(max_length=MAX_CHOICES), Tag("several texts")]
-    | Annotated[Items[Items[StrictInt]], Field(max_length=MAX_CHOICES), Tag("several lists")],
-    Discriminator(_form_of),
+    | Annotated[FailFastList[StrictInt], Tag("token ids")]
+    | Annotated[FailFastList[str], Field(max_length=MAX_CHOICES), Tag("several texts")]
+    | Annotated[FailFastList[FailFastList[StrictInt]], Field(max_length=MAX_CHOICES), Tag("several lists")],
+    Discriminator(_prompt_form),
 ]
 
 
-class _Asked(SamplingFields):
-    model_config = ConfigDict(extra="allow")
+class CompletionsBody(GenerationFields, SamplingFields):
+    """The body of a completions request."""
 
     prompt: _Prompt
-    model: str | None = None
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
     add_special_tokens: bool = True
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    cache_salt: CacheSalt = None
 
 
-async def completions(service: ServedModel, body: bytes) -> Response:
-    asked = await parse_request(body, _Asked)
-    refuse_unsupported(dict(asked), _UNSUPPORTED)
-    if asked.stream and (asked.echo or asked.max_tokens == 0):
+async def completions(served: ServedModel, raw_body: bytes) -> Response:
+    """Answer a completions request, whole or as a stream."""
+    body = await parse_request(raw_body, CompletionsBody)
+    refuse_unsupported(dict(body), _UNSUPPORTED)
+    if body.stream and (body.echo or body.max_tokens == 0):
         raise ApiError(400, "A stream takes no echo, and needs max_tokens above 0.", "unsupported_parameter", "stream")
-    head = header("text_completion", service.check_model(asked.model))
-    groups = await _requests_by_prompt(service, asked)
-    requests = list(chain.from_iterable(groups))
-    service.check_size(requests, asked, asked.max_tokens, with_prompts=bool(asked.echo))
-    prompt_tokens = sum(len(group[0].prompt_ids) for group in groups)
-    if asked.stream:
-        return EventStream(_chunks(service, asked, requests, head, prompt_tokens))
-    client = service.sampler.new_client()
-    sampled = await gather_or_cancel(_sample(service, request, client) for request in requests)
-    # The choices of one prompt share its echo.
-    echoes = await gather_or_cancel(_echo(service, asked, group[0].prompt_ids, client) for group in groups)
+    header = response_header("text_completion", served.check_model(body.model))
+    requests_by_prompt = await _build_requests(served, body)
+    requests = list(chain.from_iterable(requests_by_prompt))
+    check_answer_size(requests, body, body.max_tokens, with_prompts=bool(body.echo))
+    prompts = [siblings[0].prompt_ids for siblings in requests_by_prompt]
+    prompt_tokens = sum(map(len, prompts))
+    if body.stream:
+        return EventStream(_stream_chunks(served, body, requests, header, prompt_tokens))
+
+    client = served.sampler.new_client()
+    sampled = await gather_or_cancel(_sample(served, request, client) for request in requests)
+    echoed_logprobs = await gather_or_cancel(_echoed_logprobs(served, body, prompt, client) for prompt in prompts)
     choices = []
     async for index, request in paced(enumerate(requests)):
-        echo = echoes[index // (asked.n or 1)]
-        choices.append({"index": index} | _choice(service, asked, request, sampled[index], echo))
-    counts = usage(prompt_tokens, sum(len(completion.token_ids) for completion in sampled))
-    return await json_response(head | {"choices": choices, "usage": counts})
+        prompt_index = index // (body.n or 1)
+        choice = _choice(served, body, request, sampled[index], echoed_logprobs[prompt_index])
+        choices.append({"index": index} | choice)
+    completion_tokens = sum(len(completion.token_ids) for completion in sampled)
+    return await json_response(header | {"choices": choices, "usage": usage(prompt_tokens, completion_tokens)})
 
 
-async def _requests_by_prompt(service: ServedModel, asked: _Asked) -> list[list[Request]]:
-    """Each prompt is checked before the next is tokenized."""
-    given = asked.prompt
-    prompts: list[Any] = given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
-    if len(prompts) * (asked.n or 1) > MAX_CHOICES:
+async def _build_requests(served: ServedModel, body: CompletionsBody) -> list[list[Request]]:
+    """Return the engine requests of each prompt. A prompt is checked before the next one is tokenized."""
+    is_single = _prompt_form(body.prompt) in ("a text", "token ids")
+    prompts: Sequence[Any] = [body.prompt] if is_single else body.prompt
+    if len(prompts) * (body.n or 1) > MAX_CHOICES:
         raise ApiError(400, f"A request may ask for at most {MAX_CHOICES} choices.", "invalid_value", "prompt")
-    more = {"top_logprobs": asked.logprobs or 0, "cache_salt": asked.cache_salt or "", "return_sampling_mask": False}
-    groups = []
+    requests_by_prompt = []
     async for prompt in paced(prompts):
-        token_ids = await service.encode(prompt, asked.add_special_tokens) if isinstance(prompt, str) else prompt
-        groups.append(service.requests(token_ids, asked, asked.max_tokens, **more))
-    return groups
+        token_ids = await served.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+        siblings = served.build_requests(
+            token_ids, body, body.max_tokens, top_logprobs=body.logprobs, cache_salt=body.cache_salt
+        )
+        requests_by_prompt.append(siblings)
+    return requests_by_prompt
 
 
-async def _sample(service: ServedModel, request: Request, client: Client) -> Completion:
-    return (await service.sampler.run(request, client=client)).completion if request.max_tokens else Completion()
+async def _sample(served: ServedModel, request: Request, client: Client) -> Completion:
+    if request.max_tokens == 0:
+        return Completion()
+    seq = await served.sampler.run(request, client=client)
+    return seq.completion
 
 
-async def _echo(service: ServedModel, asked: _Asked, prompt_ids: list[int], client: Client) -> list[float | None]:
+async def _echoed_logprobs(
+    served: ServedModel, body: CompletionsBody, prompt_ids: list[int], client: Client
+) -> list[float | None]:
     """Return the log-probabilities of an echoed prompt, if they are asked for. Its first token has none."""
-    if not asked.echo or asked.logprobs is None:
+    if not body.echo or body.logprobs is None:
         return []
-    return [None, *await service.prompt_logprobs(prompt_ids, client)]
+    return [None, *await served.prompt_logprobs(prompt_ids, client)]
 
 
 def _choice(
-    service: ServedModel, asked: _Asked, request: Request, completion: Completion, echo: list[float | None]
+    served: ServedModel,
+    body: CompletionsBody,
+    request: Request,
+    completion: Completion,
+    echoed_logprobs: list[float | None],
 ) -> Json:
-    echoed = request.prompt_ids if asked.echo else []
-    text = service.renderer.decode(echoed) + service.renderer.reply_text(request, completion.token_ids)
+    """Return an item of `choices`, without its index."""
+    echoed_ids = request.prompt_ids if body.echo else []
+    text = served.renderer.decode(echoed_ids) + served.renderer.reply_text(request, completion.token_ids)
     logprobs = None
-    if asked.logprobs is not None:
-        unknown: dict[int, float] = {}
-        likeliest = chain(repeat(unknown, len(echoed)), completion.top_logprobs)
-        logprobs = _logprobs(service, echoed + completion.token_ids, [*echo, *completion.logprobs], likeliest, 0)
+    if body.logprobs is not None:
+        no_alternatives: dict[int, float] = {}
+        logprobs = _logprobs(
+            served,
+            tokens=echoed_ids + completion.token_ids,
+            logprobs=[*echoed_logprobs, *completion.logprobs],
+            top_logprobs=chain(repeat(no_alternatives, len(echoed_ids)), completion.top_logprobs),
+            text_offset=0,
+        )
     return {"text": text, "logprobs": logprobs, "finish_reason": completion.finish_reason}
 
 
-async def _chunks(
-    service: ServedModel, asked: _Asked, requests: list[Request], head: Json, prompt_tokens: int
+async def _stream_chunks(
+    served: ServedModel, body: CompletionsBody, requests: list[Request], header: Json, prompt_tokens: int
 ) -> AsyncGenerator[Json]:
-    sent, sampled = [0] * len(requests), 0
-    async with aclosing(growth(service.sampler, requests)) as growing:
-        async for grown in growing:
-            index, completion, new, finished = grown
-            text, logprobs = text_so_far(service.renderer, requests[index], grown)[sent[index] :], None
-            if asked.logprobs is not None:
-                tokens = completion.token_ids[new]
-                likeliest = completion.top_logprobs[new]
-                logprobs = _logprobs(service, tokens, completion.logprobs[new], likeliest, sent[index])
-            sent[index], sampled = sent[index] + len(text), sampled + new.stop - new.start
-            reason = completion.finish_reason if finished else None
-            yield head | {"choices": [{"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}]}
-    if asked.stream_options and asked.stream_options.include_usage:
-        yield head | {"choices": [], "usage": usage(prompt_tokens, sampled)}
+    """Yield the chunks of a streamed response."""
+    sent_characters = [0] * len(requests)
+    completion_tokens = 0
+    async with aclosing(stream_updates(served.sampler, requests)) as updates:
+        async for update in updates:
+            index, completion, new_tokens, finished = update
+            offset = sent_characters[index]
+            text = text_so_far(served.renderer, requests[index], update)[offset:]
+            sent_characters[index] += len(text)
+            completion_tokens += new_tokens.stop - new_tokens.start
+            logprobs = None
+            if body.logprobs is not None:
+                logprobs = _logprobs(
+                    served,
+                    tokens=completion.token_ids[new_tokens],
+                    logprobs=completion.logprobs[new_tokens],
+                    top_logprobs=completion.top_logprobs[new_tokens],
+                    text_offset=offset,
+                )
+            finish_reason = completion.finish_reason if finished else None
+            choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+            yield header | {"choices": [choice]}
+    if body.stream_options and body.stream_options.include_usage:
+        yield header | {"choices": [], "usage": usage(prompt_tokens, completion_tokens)}
 
 
 def _logprobs(
-    service: ServedModel,
+    served: ServedModel,
     tokens: list[int],
     logprobs: Sequence[float | None],
-    likeliest: Iterable[dict[int, float]],
-    offset: int,
+    top_logprobs: Iterable[dict[int, float]],
+    text_offset: int,
 ) -> Json:
-    """`likeliest` may end before the tokens do."""
-    text_of = service.token_text
-    named = ({text_of(token): value for token, value in others.items()} or None for others in likeliest)
+    """Return the `logprobs` field, whose lists are made lazily as they are sent. `top_logprobs` may be too short."""
+
+    def by_text(alternatives: dict[int, float]) -> dict[str, float] | None:
+        return {served.token_text(token): logprob for token, logprob in alternatives.items()} or None
+
+    padded_top_logprobs = chain(map(by_text, top_logprobs), repeat(None))
+    offsets = accumulate((len(served.token_text(token)) for token in tokens), initial=text_offset)
     return {
-        "tokens": map(text_of, tokens),
+        "tokens": map(served.token_text, tokens),
         "token_logprobs": iter(logprobs),
-        "top_logprobs": islice(chain(named, repeat(None)), len(tokens)),
-        "text_offset": islice(accumulate((len(text_of(token)) for token in tokens), initial=offset), len(tokens)),
+        "top_logprobs": islice(padded_top_logprobs, len(tokens)),
+        "text_offset": islice(offsets, len(tokens)),
     }

@@ -1,4 +1,4 @@
-"""Completions as they grow, and server-sent events."""
+"""Streaming for the chat and completions routes: follows completions as they grow, and sends server-sent events."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -16,59 +16,69 @@ from ramet.web.bodies import event_pieces, paced, paced_chunks
 from ramet.web.openai_format import LAST_EVENT, Json
 
 
-class Growth(NamedTuple):
+class Update(NamedTuple):
+    """The news about one choice of a streamed request."""
+
     choice: int
     completion: Completion
-    new: slice
-    """The tokens that have not been given before. The completion may have gone on beyond them."""
+    new_tokens: slice
+    """The tokens that no earlier update has covered. The completion may already have grown beyond them."""
     finished: bool
 
 
-async def growth(sampler: EmbeddedSampler, requests: Sequence[Request]) -> AsyncGenerator[Growth]:
-    """A slow reader gets several tokens at a time, and holds up nobody."""
-    unread: dict[int, tuple[Completion, int, bool]] = {}
-    changed = asyncio.Event()
+async def stream_updates(sampler: EmbeddedSampler, requests: Sequence[Request]) -> AsyncGenerator[Update]:
+    """Run the requests as one client, and yield their new tokens. Closing the generator cancels the requests.
+
+    The engine never waits for the reader. A slow reader just gets several tokens in one update.
+    """
     client = sampler.new_client()
+    unread: dict[int, Update] = {}
+    has_unread = asyncio.Event()
+    yielded_tokens = [0] * len(requests)
 
-    def note(index: int, completion: Completion, finished: bool = False) -> None:
-        if completion.token_ids or finished:
-            unread[index] = completion, len(completion.token_ids), finished
-            changed.set()
+    def record(choice: int, completion: Completion, finished: bool = False) -> None:
+        new_tokens = slice(yielded_tokens[choice], len(completion.token_ids))
+        # A sequence that is waiting for its turn has nothing new.
+        if finished or new_tokens.stop > new_tokens.start:
+            unread[choice] = Update(choice, completion, new_tokens, finished)
+            has_unread.set()
 
-    async def run(index: int, request: Request) -> None:
-        note(index, (await sampler.run(request, partial(note, index), client)).completion, finished=True)
+    async def run(choice: int, request: Request) -> None:
+        seq = await sampler.run(request, partial(record, choice), client)
+        record(choice, seq.completion, finished=True)
 
-    running = {index: asyncio.create_task(run(index, request)) for index, request in enumerate(requests)}
-    given = [0] * len(requests)
+    tasks = {choice: asyncio.create_task(run(choice, request)) for choice, request in enumerate(requests)}
     try:
-        while running:
-            await changed.wait()
-            changed.clear()
-            async for index in paced(list(unread)):
-                completion, length, finished = unread.pop(index)
-                if finished:
-                    del running[index]
-                new = slice(given[index], length)
-                given[index] = length
-                if finished or new.stop > new.start:  # A job that waits for its turn has nothing new.
-                    yield Growth(index, completion, new, finished)
+        while tasks:
+            await has_unread.wait()
+            has_unread.clear()
+            async for choice in paced(list(unread)):
+                update = unread.pop(choice)
+                yielded_tokens[choice] = update.new_tokens.stop
+                if update.finished:
+                    del tasks[choice]
+                yield update
     finally:
-        for task in running.values():
+        for task in tasks.values():
             task.cancel()
 
 
-def text_so_far(renderer: Renderer, request: Request, grown: Growth) -> str:
-    """Without half a character, or an ending that may become a stop string."""
-    text = renderer.reply_text(request, grown.completion.token_ids[: grown.new.stop])
-    if grown.finished:
+def text_so_far(renderer: Renderer, request: Request, update: Update) -> str:
+    """Return the text that is safe to send. It ends before half a character, or what may become a stop string."""
+    text = renderer.reply_text(request, update.completion.token_ids[: update.new_tokens.stop])
+    if update.finished:
         return text
     text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-    held = max((size for stop in request.stop for size in range(len(stop)) if text.endswith(stop[:size])), default=0)
-    return text[: len(text) - held]
+    withheld = 0
+    for stop in request.stop:
+        for length in range(1, len(stop)):
+            if text.endswith(stop[:length]):
+                withheld = max(withheld, length)
+    return text[: len(text) - withheld]
 
 
 class EventStream(StreamingResponse):
-    """Closes its source however the response ends, so that a client that leaves frees its cache."""
+    """A response of server-sent events. It always closes `chunks`, so a client that leaves frees its cache."""
 
     def __init__(self, chunks: AsyncGenerator[Json]) -> None:
         async def events() -> AsyncGenerator[bytes]:
