@@ -64,8 +64,8 @@ def time_views(address: str, steps: int, per_step: int) -> None:
     ids = (f"train-source-0-{random.randint(1, steps)}-{random.randrange(per_step)}" for _ in range(TRIES))
     views = {
         "the list of runs": ("table.runs", ["runs"] * 5),
-        "the overview": ("line-chart canvas", ["overview?run=long"] * 5),
-        "all metrics": ("line-chart canvas", ["metrics?run=long"] * 5),
+        "the overview": ("line-chart svg", ["overview?run=long"] * 5),
+        "all metrics": ("line-chart svg", ["metrics?run=long"] * 5),
         "the table of episodes": ("table.episodes", ["episodes?run=long"] * 5),
         "an episode": (".sampled", [f"episode?run=long&id={name}" for name in ids]),
     }

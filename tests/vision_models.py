@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ramet.chat.config import RendererConfig
 from ramet.files.images import data_url, decode_image, image_part
-from ramet.runtime.local_model import load_renderer
+from ramet.runtime.tokenizer import load_renderer
 from tests import families, tiny
 
 TEMPLATE = (

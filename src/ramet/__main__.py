@@ -1,3 +1,5 @@
+"""Lets `python -m ramet` do what the `ramet` command does."""
+
 from ramet.cli.main import main
 
 if __name__ == "__main__":

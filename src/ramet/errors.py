@@ -1,4 +1,4 @@
-"""The errors that end a command with a message instead of a traceback, and phrases for those messages."""
+"""The two errors that end a command with a message instead of a traceback, and helpers for writing such messages."""
 
 import errno
 import re
@@ -9,18 +9,19 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED"
     r"|can't start new thread"
 )
-"""torch raises a `RuntimeError` with one of these, depending on the allocator. The last is Python's own."""
+"""torch raises a `RuntimeError` with one of these phrases, depending on the allocator. The last is Python's own."""
 
 
 class UserError(Exception):
-    """A mistake in the user's config, files or code. The command exits with 2."""
+    """There is a mistake in the user's config, files or code. A command exits with 2."""
 
 
 class RunError(Exception):
-    """A run that started and could not go on. The command exits with 1."""
+    """A run started and could not go on. A command exits with 1."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an error means that the host or a device ran out of memory. This does not import torch."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     if isinstance(error, OSError):
@@ -29,10 +30,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def first_line(error: object) -> str:
-    """Of a library's error, whose other lines are seldom for our user."""
+    """Return the first line of a library's error message. The other lines are seldom of use to ramet's users."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
-    """A sentence to append, or nothing if none is near."""
-    return "".join(f' Did you mean "{match}"?' for match in get_close_matches(word, list(valid), n=1))
+    """Return a sentence that suggests the closest valid word, to append to a message. It is empty if none is close."""
+    matches = get_close_matches(word, list(valid), n=1)
+    return f' Did you mean "{matches[0]}"?' if matches else ""

@@ -1,9 +1,13 @@
-"""The data that passes between packages, and the protocols of the two parts that compute."""
+"""The data that passes between ramet's packages, in the order in which an RL step produces it.
 
-from collections.abc import Callable, Mapping, Sequence
+A model call is a `Request`, which an engine answers with a `Completion`. Together they make a `Turn` of an `Episode`.
+The sibling episodes of one task are a `Group`. An algorithm turns groups into `Sample`s, which the trainer takes.
+The protocols at the end let the orchestrator sample and score without importing torch.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -19,6 +23,9 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, float]
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Targets = NDArray[np.void]
+"""An array of `TARGET` records."""
 Kind = Literal["train", "eval"]
 Scope = Literal["episode", "worker", "group"]
 
@@ -28,21 +35,23 @@ class Image:
     """An image in a sequence of tokens, as the model's processor prepared it."""
 
     url: str
-    """A data URL."""
+    """The image itself, as a data URL."""
     digest: str
+    """A hash that tells images apart, in hexadecimal."""
     token_ids: list[int]
-    """Those that it takes up."""
+    """The tokens that the image takes up in the sequence."""
     offsets: Ints
-    """Which of them stand for its parts. The rest are markup."""
+    """The indices of those tokens that stand for patches of the image. The others are markup."""
     inputs: Mapping[str, NDArray[Any]]
-    """Of the vision tower."""
+    """The arrays that the vision tower takes."""
     grid: tuple[int, int] | None
     """Its height and width in tokens, for a model whose positions have those axes."""
     start: int = 0
+    """The index of its first token in the sequence."""
 
     @property
     def places(self) -> Ints:
-        """In the sequence. A token elsewhere that has the same id, such as a sampled one, is plain text."""
+        """The indices of its patches in the sequence. A token elsewhere with the same id is plain text."""
         return self.start + self.offsets
 
 
@@ -60,15 +69,15 @@ class Request:
     top_p: float = 1.0
     top_k: int | None = None
     return_sampling_mask: bool = True
-    """Whether the completion lists the sets that top-p and top-k kept."""
+    """Whether the completion has a sampling mask for each token: the set of tokens that top-p and top-k allowed."""
     full_sampling_mask: bool = False
-    """Whether each of those sets is a list of ids, however wide, as vLLM's `sampling_mask` is."""
+    """Whether each mask lists all of its ids, however many they are, as vLLM's do."""
     top_logprobs: int = 0
     cache_salt: str = ""
     """Requests share cache entries only if they agree on this."""
     episode_id: str = ""
     group_id: str = ""
-    """Where there are several engines, these two decide which one answers."""
+    """Where there are several engines, the episode and its group decide which one answers."""
     images: tuple[Image, ...] = ()
     shared_prompt_ids: list[int] | SharedList[int] = field(init=False, repr=False, compare=False)
     """The prompt as it is stored. Reading it copies nothing, whereas `prompt_ids` may build a list."""
@@ -76,17 +85,19 @@ class Request:
 
 @dataclass
 class Completion:
+    """The tokens that an engine sampled for one request."""
+
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """Every policy version that sampled one of the tokens, oldest first."""
     finish_reason: FinishReason = "length"
     sampling_mask: list["SamplingMask"] | None = None
-    """With top-p or top-k: per token, the set that it was drawn from, as `ramet.sampling_masks` describes."""
+    """With top-p or top-k, the set that each token was sampled from. `ramet.sampling_masks` describes the form."""
     routes: NDArray[np.int16] | None = None
-    """With router replay, [N, layers, k]: the experts of the prompt's tokens and the reply's, but for the last."""
+    """With router replay, the experts [tokens, layers, k] of all tokens of the prompt and the reply but the last."""
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    """If they were asked for: per token, the likeliest ids, likeliest first."""
+    """If the request asked for them, the likeliest alternatives to each token, with the likeliest first."""
     engine: int | None = None
     """Which of the run's engines answered."""
 
@@ -103,7 +114,7 @@ class Turn:
     train: bool
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    """Counts, which a remote endpoint reports even though it gives no ids."""
+    """These two counts are kept apart from the ids, because a remote endpoint reports them and gives no ids."""
     seat: str = DEFAULT_SEAT
     model: str | None = None
     """The frozen model that answered, if it was not the policy."""
@@ -122,7 +133,7 @@ class Turn:
         )
         return adds_messages and earlier.token_count < self.token_count
 
-    # Each later call of the episode reads these three, so they are worked out once.
+    # Each later call of the episode reads the next three properties, so they are cached.
     @cached_property
     def message_count(self) -> int:
         return len(self.messages)
@@ -144,18 +155,23 @@ def opening_of(messages: Sequence[Message]) -> int:
 
 @dataclass
 class Episode:
+    """One rollout of a task: its model calls, how it ended, and its reward.
+
+    An episode may have several agents. Each of them has a seat, which is a name under which it calls the model.
+    """
+
     id: str
     seed: int
     turns: list[Turn] = field(default_factory=list)
     outcome: Outcome = "cancelled"
     result: Result | None = None
     advantages: dict[str, float] = field(default_factory=dict)
-    """By seat."""
+    """The advantage of each seat, once an algorithm has set it."""
     cause: str | None = None
-    """For an outcome other than `ok`, a word to count it by: an exception's type, `crash`, `idle` ..."""
+    """If the outcome is not `ok`, this is the word that it is counted under, such as an exception's type."""
     error: str | None = None
     scope: Scope | None = None
-    """What failed: this rollout, its worker process, or the scoring of its group."""
+    """This says what failed: the rollout itself, its worker process, or the scoring of its group."""
     unanswered: list[Message] | None = None
     """The prompt of the latest call that has no reply."""
     seconds: float = 0.0
@@ -167,22 +183,29 @@ class Episode:
 
     @property
     def seat_rewards(self) -> Mapping[str, float]:
-        return self.result.reward if self.result and isinstance(self.result.reward, Mapping) else {}
+        """The reward of each seat. This is empty unless the environment gave its rewards by seat."""
+        if self.result and isinstance(self.result.reward, Mapping):
+            return self.result.reward
+        return {}
 
     @property
     def reward(self) -> float | None:
-        """With rewards by seat, their mean over the seats that the policy played."""
+        """The episode's reward, if it has one. With rewards by seat, it is the mean over the policy's seats."""
         if self.result is None:
             return None
-        if not isinstance(rewards := self.result.reward, Mapping):
+        rewards = self.result.reward
+        if not isinstance(rewards, Mapping):
             return rewards
-        return fmean(
-            [rewards[seat] for seat in rewards if seat in {t.seat for t in self.own_turns}] or rewards.values()
-        )
+        policy_seats = {turn.seat for turn in self.own_turns}
+        policy_rewards = [reward for seat, reward in rewards.items() if seat in policy_seats]
+        return fmean(policy_rewards or rewards.values())
 
     @property
     def passed(self) -> bool:
-        return (self.reward or 0) >= 1 if self.result is None or self.result.passed is None else self.result.passed
+        """Whether the task was solved. Unless the environment says so itself, that takes a reward of at least 1."""
+        if self.result is not None and self.result.passed is not None:
+            return self.result.passed
+        return (self.reward or 0) >= 1
 
     @property
     def advantage(self) -> float | None:
@@ -190,11 +213,12 @@ class Episode:
 
     @property
     def own_turns(self) -> list[Turn]:
-        """Those of the policy, and not of a frozen model."""
+        """The turns that the policy answered, without those of frozen models."""
         return [turn for turn in self.turns if turn.model is None]
 
     @property
     def versions(self) -> list[int]:
+        """The versions of the policy that sampled any of its tokens, oldest first."""
         return sorted({version for turn in self.own_turns for version in turn.completion.versions})
 
     @property
@@ -203,9 +227,11 @@ class Episode:
 
     @property
     def cut_off(self) -> bool:
+        """Whether a limit on tokens ended one of the policy's replies."""
         return any(turn.completion.finish_reason != "stop" for turn in self.own_turns)
 
     def transcript(self, task: Task) -> Transcript:
+        """Return the episode as a user's function for scoring a group sees it."""
         assert self.result is not None and self.reward is not None
         turns = self.own_turns
         messages = [message for turn in turns[-1:] for message in (*turn.messages, turn.reply.message)]
@@ -237,21 +263,22 @@ class Group:
 
 TARGET = np.dtype(
     [
-        ("index", np.int64),  # of the trained token in its sample; the token before it predicts it
+        ("index", np.int64),  # The token's index in its sample. The token before it predicts it.
         ("temperature", np.float32),
-        ("logprob", np.float32),  # the sampler's
+        ("logprob", np.float32),  # The sampler's log-probability of the token.
         ("advantage", np.float32),
-        ("ref_logprob", np.float32),  # a teacher's
-        # Of each part of the loss. A weight of 0 takes the token out of that part's sum and count.
+        ("ref_logprob", np.float32),  # A teacher's log-probability of the token.
+        # The token's weight in each part of the loss, as `train/loss_parts.py` describes them.
         ("rl_weight", np.float32),
         ("ce_weight", np.float32),
         ("ref_kl_weight", np.float32),
     ]
 )
+"""A target is a token that is trained or scored. This record holds all that the loss needs to know about it."""
 
 
-def targets_at(indices: ArrayLike, **fields: ArrayLike) -> NDArray[np.void]:
-    """`TARGET` records. A field is given once for all of them, or for each. The others are 0."""
+def targets_at(indices: ArrayLike, **fields: ArrayLike) -> Targets:
+    """Return the targets at these indices. A field has one value for all of them, or one for each. The rest are 0."""
     targets = np.zeros(np.size(indices), TARGET)
     targets["index"] = indices
     for name, value in fields.items():
@@ -261,108 +288,76 @@ def targets_at(indices: ArrayLike, **fields: ArrayLike) -> NDArray[np.void]:
 
 @dataclass
 class Sample:
-    """A token sequence, and the tokens in it that are trained."""
+    """A token sequence, and the tokens in it that are trained. This is the trainer's form of an example."""
 
     token_ids: Ints
-    targets: NDArray[np.void]
-    """One `TARGET` record per trained token."""
+    targets: Targets
     sampling_mask: list["SamplingMask"] | None = None
-    """Per target, as in `Completion`."""
+    """With top-p or top-k, the set of tokens that each target was sampled from."""
     routes: NDArray[np.int16] | None = None
-    """As in `Completion`: for every token before the last target, at least."""
+    """With router replay, the experts that the sampler chose for every token before the last target."""
     images: tuple[Image, ...] = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The samples of an episode's turns are views of the start of one array, which is then pickled once."""
-        whole = self.token_ids.base
-        if not isinstance(whole, np.ndarray) or whole.ndim != 1 or not _is_start_of(self.token_ids, whole):
-            whole = self.token_ids
-        return _sample_from_start, (
-            whole,
-            len(self.token_ids),
-            self.targets,
-            self.sampling_mask,
-            self.routes,
-            self.images,
-        )
-
-
-def _is_start_of(view: Ints, whole: Ints) -> bool:
-    return view.__array_interface__ == whole[: len(view)].__array_interface__
-
-
-def _sample_from_start(token_ids: Ints, length: int, *others: Any) -> Sample:
-    return Sample(token_ids[:length], *others)
-
-
-@dataclass(frozen=True)
-class StepResult:
-    metrics: Metrics
-    updated: bool
-    """False if the weights are as they were, because no token had a signal or the gradient was not finite."""
-    speed: Metrics = field(default_factory=dict, compare=False)
-    """Apart from `metrics`, which are the same on every rank and in every run."""
 
 
 @dataclass(frozen=True)
 class Load:
+    """How busy a sampler is."""
+
     kv_usage: float
-    """The share of the KV cache that requests hold. Of several engines, the highest."""
+    """The share of the KV cache that requests hold. With several engines, it is that of the fullest."""
     preemptions: int
-    """So far."""
+    """How often a request has had to give up its cache so far."""
 
 
 class Watched:
-    """A part of a run that can say what it is doing. It is asked from another thread."""
+    """A component of a run that can say what it is doing, for the dashboard and the watchdog.
+
+    These methods are called from another thread than the one that does the component's work.
+    """
 
     moved = 0.0
-    """When it last got something done, by `clock.now`."""
+    """The time at which it last made progress, by `clock.now`."""
 
     def gauges(self) -> Metrics:
+        """Return values that describe this moment, such as the number of episodes in flight."""
         return {}
 
     def waits(self) -> list[str]:
-        """A sentence each: who waits for whom, and under which deadline."""
+        """Return a sentence for each thing that the component is waiting for, with its deadline."""
         return []
 
     def give_up(self, failure: Exception) -> None:
-        """End a wait that cancelling cannot."""
+        """Make a wait that cannot be cancelled raise this failure."""
 
     def running(self) -> list[tuple[Group, Episode, float]]:
-        """Episodes in flight, oldest first, each with when it started."""
+        """Return the episodes in flight, oldest first, each with its group and the time at which it started."""
         return []
 
 
 class TokenSource(Protocol):
+    """Samples completions, from the policy or from a teacher."""
+
     async def sample(self, request: Request) -> Completion: ...
 
     def release(self, episode_id: str) -> None:
-        """The episode will make no more requests."""
+        """Note that the episode will make no more requests."""
 
 
 class Sampler(TokenSource, Protocol):
-    """Of the policy."""
+    """Samples completions from a session's current weights, and says how busy it is."""
 
     @property
     def idle_seconds(self) -> float:
-        """How long, in all, it was free to sample and had no request."""
+        """The total time for which it was free to sample and had no request."""
 
     async def load(self) -> Load: ...
 
-    async def publish(self, version: int) -> None:
-        """Sample with the trainer's current weights from now on, and record them as `version`."""
+    async def reset_prefix_cache(self) -> None:
+        """Make an embedded engine forget what it has cached, so that earlier requests cannot affect later ones."""
 
 
 class Scorer(Protocol):
-    async def score(self, samples: Sequence[Sample]) -> list[NDArray[np.float32]]:
-        """The log-probability of each sample's targets. Nothing is trained."""
+    """Computes log-probabilities under a model, without training it."""
 
-
-class Trainer(Protocol):
-    async def step(self, step: int, samples: Sequence[Sample]) -> StepResult: ...
-
-    async def save(self, folder: Path, copied: Callable[[], None] | None) -> Mapping[str, int]:
-        """Write the weights and the optimizer's state into a checkpoint's draft, and return checksums by file.
-
-        With `copied`, it is called as soon as training may go on. A failure to write is an `OSError`.
-        """
+    async def score(self, samples: Sequence[Sample]) -> list[Floats]:
+        """Return the log-probabilities of each sample's targets."""

@@ -29,6 +29,7 @@ from tests import tiny
 from tests.chat import templates
 from tests.env.test_agents import force_draws
 from tests.runs import rl_config, source
+from tests.training import StepTrainer
 
 SAMPLER, FOREST, LAYOUT = "sampler against trainer", "forest against sequences", "layout against one rank"
 FAILED, REWARDS, CUT_OFF = "episodes failed (mine)", "rewards vary (mine)", "replies cut off (mine)"
@@ -252,7 +253,7 @@ def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimi
     config = TrainerConfig(optim={"type": optimizer})
     estimate = ModelFootprint(load.load_config("tiny", folder, 64), tiny.CPU, options)
     model = load.load_model(str(folder), folder, load.load_config("tiny", folder, 64), tiny.CPU, options)
-    trainer, targets = ForestTrainer(model, config), np.zeros(1, TARGET)
+    trainer, targets = StepTrainer(model, config), np.zeros(1, TARGET)
     targets["index"], targets["temperature"], targets["ce_weight"] = 200, 1, 1
     saved, weights = {}, {weight.data_ptr() for weight in model.parameters()}
 
@@ -285,16 +286,16 @@ def test_a_healthy_layout_passes(run, rl):
 
 
 def double_the_gradient_of_experts(rank):
-    sound = ForestTrainer.backward
+    sound = ForestTrainer.forward_backward
 
-    def backward(trainer, samples):
-        metrics = sound(trainer, samples)
-        for name, weight in trainer.parameters.items():
+    def backward(trainer, *arguments):
+        metrics = sound(trainer, *arguments)
+        for name, weight in trainer.updater.parameters.items():
             if ".experts." in name:
                 weight.grad.mul_(2)
         return metrics
 
-    ForestTrainer.backward = backward
+    ForestTrainer.forward_backward = backward
 
 
 class FaultyRanks(Ranks):

@@ -7,7 +7,7 @@ import pytest
 import ramet
 from ramet.sample.engine import model_runner
 from ramet.sample.engine.core import Engine
-from ramet.train.trainer import ForestTrainer
+from ramet.train.micro_batches import Packer
 from tests import tiny
 from tests.chat import templates
 from tests.runs import lines, rl_config, steps
@@ -26,9 +26,9 @@ def agent_source(function, **args):
 @pytest.fixture
 def seen(monkeypatch):
     """The jobs that the engine got, and the samples that the trainer got."""
-    jobs, samples, add, step = [], [], Engine.add, ForestTrainer.step
+    jobs, samples, add, step = [], [], Engine.add, Packer.for_training
     monkeypatch.setattr(Engine, "add", lambda self, request: jobs.append(add(self, request)) or jobs[-1])
-    monkeypatch.setattr(ForestTrainer, "step", lambda self, n, batch: samples.extend(batch) or step(self, n, batch))
+    monkeypatch.setattr(Packer, "for_training", lambda self, batch: samples.extend(batch) or step(self, batch))
     return jobs, samples
 
 

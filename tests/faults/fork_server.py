@@ -28,7 +28,7 @@ from ramet.system.reaper import become_subreaper, set_parent_death_signal
 
 PRELOADED = [
     "ramet.cli.main",
-    "ramet.runtime.deploy",
+    "ramet.runtime.async_session",
     "ramet.recipes.rl",
     "ramet.recipes.sft",
     "transformers.models.llama.modeling_llama",

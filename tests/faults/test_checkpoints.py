@@ -16,13 +16,13 @@ import torch
 from torch.distributed.checkpoint import filesystem
 
 import ramet
-from ramet.checkpoint import manager
 from ramet.checkpoint.folder import verified_state
 from ramet.cli import main
 from ramet.files import durable
 from ramet.model import tensor_store
 from ramet.model.hf import export
 from ramet.rundir import json_lines
+from ramet.runtime import async_session
 from ramet.sample.engine.core import Engine
 from ramet.train import checkpoint_writer
 from ramet.train.trainer import ForestTrainer
@@ -71,13 +71,13 @@ def fail_while(monkeypatch, failing, owner, name, error=errno.ENOSPC):
 
 
 STAGES = {
-    "flushing the metrics": (json_lines, "sync"),
-    "making the folder": (manager, "new_draft"),
-    "the tokenizer": (export, "describe_model"),
+    "flushing the metrics": (json_lines, "fsync_path"),
+    "making the folder": (async_session, "new_draft_folder"),
+    "the tokenizer": (export, "write_checkpoint_metadata"),
     "a tensor": (torch, "save"),
     "the tensors' metadata": (filesystem._FileSystemWriter, "finish"),
     "a checksum": (checkpoint_writer, "checksum"),
-    "the state": (manager, "write_state"),
+    "the state": (async_session, "write_state"),
     "the flush": (durable, "fsync_path"),
     "the rename": (Path, "rename"),
 }
@@ -105,7 +105,7 @@ def test_a_failure_at_any_stage_leaves_the_previous_checkpoint_whole(
 
 def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config, whole, monkeypatch):
     config["ckpt"], doomed = {"interval": 1}, {1, 2, 4, 5}
-    fail_while(monkeypatch, lambda folder: int(folder.name[5:]) in doomed, manager, "new_draft_folder")
+    fail_while(monkeypatch, lambda folder: int(folder.name[5:]) in doomed, async_session, "new_draft_folder")
     assert saved(run := ramet.run("sft", config)) == ["step_3", "step_6"] and same_weights(run, whole)
     doomed.add(3)
     with pytest.raises(ramet.RunError, match="step_3 could not be written"):
@@ -122,29 +122,35 @@ def test_a_sampler_that_crashes_loses_no_step(model_folder, tmp_path, monkeypatc
 
 def test_of_several_resume_switches_the_last_counts():
     arguments = ["--resume", "20", "@", "rl.toml", "--resume"]
-    assert main._take_resume(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
+    assert main._pop_resume_value(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
 
 
 @pytest.mark.parametrize("room", [2**40, 0])
 def test_training_goes_on_while_a_copy_is_written(config, whole, monkeypatch, room):
-    trained, save, step, overlapped = threading.Event(), tensor_store.save, ForestTrainer.step, []
+    save = tensor_store.save
+    optim_step = ForestTrainer.optim_step
+    updates = []
+    fourth_step_done = threading.Event()
+    updates_when_written = []
 
-    def slow_save(folder, *rest):
+    def held_save(folder, *rest):
         if "step_2" in folder.name:
-            overlapped.append(trained.wait(60 if room else 0.5))
+            if threading.current_thread().name.startswith("checkpoint"):
+                assert fourth_step_done.wait(60)
+            updates_when_written.append(len(updates))
         save(folder, *rest)
 
-    def noting_step(self, number, samples):
-        result = step(self, number, samples)
-        if number == 4:
-            trained.set()
-        return result
+    def counted_step(self, lr):
+        updates.append(optim_step(self, lr))
+        if len(updates) == 4:
+            fourth_step_done.set()
+        return updates[-1]
 
-    monkeypatch.setattr(tensor_store, "save", slow_save)
-    monkeypatch.setattr(ForestTrainer, "step", noting_step)
+    monkeypatch.setattr(tensor_store, "save", held_save)
+    monkeypatch.setattr(ForestTrainer, "optim_step", counted_step)
     monkeypatch.setattr(checkpoint_writer, "free_host_memory", lambda: room)
     run = ramet.run("sft", config)
-    assert overlapped == [bool(room)]
+    assert updates_when_written == [4 if room else 2]
     assert same_weights(ramet.run("sft", config, resume=2), whole) and losses(run) == losses(whole)
 
 

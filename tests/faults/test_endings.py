@@ -22,8 +22,8 @@ from ramet.model import tensor_store
 from ramet.model.hf import export
 from ramet.recipes.sft import Validation
 from ramet.recipes.supervision import out_of_memory_message
-from ramet.runtime.local_model import TrainedModel
-from ramet.runtime.sharded_model import ShardedModel
+from ramet.runtime.worker import ModelWorker
+from ramet.runtime.worker_group import RankWorkers
 from ramet.sample.engine.core import Engine
 from ramet.sample.engine.embedded import EmbeddedSampler
 from ramet.system import signals as stopping
@@ -97,7 +97,7 @@ def assert_resumes_to(whole, config):
         (trainer, "score_forest", 4, "training step 4", 3),
         (trainer, "clip_gradient", 2, "training step 2", 1),
         (Updater, "_step", 4, "training step 4", 3),
-        (TrainedModel, "score", 2, "validating", 2),
+        (ModelWorker, "score", 2, "validating", 2),
         (export, "export", 1, "exporting", 4),
     ],
 )
@@ -158,7 +158,7 @@ def test_half_updated_weights_are_never_saved(config, run, monkeypatch, capsys, 
             fused = torch._fused_adamw_
             monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **k: exhaust_memory(fused(*a, **k)))
 
-    before_call(monkeypatch, ForestTrainer, "step", 4, sabotage)
+    before_call(monkeypatch, ForestTrainer, "forward_backward", 4, sabotage)
     with pytest.raises(ramet.RunError, match="steps up to 2 are saved"):
         ramet.run("sft", config)
     assert saved(run) == [2] and "the weights are those of no step" in capsys.readouterr().out
@@ -200,7 +200,7 @@ def test_a_sampler_that_fails_beside_a_step_keeps_that_step(model_folder, tmp_pa
                     time.sleep(0.001)
 
             patch.setattr(EmbeddedSampler, "serve", serve_until_the_step)
-            before_call(patch, ForestTrainer, "step", 2, hold_the_step)
+            before_call(patch, ForestTrainer, "forward_backward", 2, hold_the_step)
         ramet.run("rl", config("run"))
     assert saved(tmp_path / "run") == [2]
     run = ramet.run("rl", config("run"), resume=True)
@@ -223,7 +223,7 @@ def test_a_signal_saves_and_stops(config, run, monkeypatch, signals):
             time.sleep(2 * stopping.ECHO_SECONDS)
 
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
-    before_call(monkeypatch, ForestTrainer, "step", 3, send)
+    before_call(monkeypatch, ForestTrainer, "forward_backward", 3, send)
     try:
         ramet.run("sft", config)
     finally:
@@ -301,7 +301,7 @@ def test_a_checkpoint_that_falls_due_during_a_validation_does_not_wait_for_it(co
 
 def exhaust_memory_on_rank_one(rank):
     """In the backward pass of step 4, when rank 0 is left waiting in a collective."""
-    own = rank.state["trainer"]
+    own = rank.state["worker"]
     passes = []
 
     def count(_module, _inputs, output):
@@ -315,13 +315,13 @@ def exhaust_memory_on_rank_one(rank):
 
 
 def test_running_out_of_memory_on_one_of_two_ranks_loses_no_step(config, run, whole, monkeypatch):
-    start = ShardedModel.start
+    start = RankWorkers.start
 
-    async def start_and_sabotage(self, checkpoint):
-        await start(self, checkpoint)
-        await self._call(exhaust_memory_on_rank_one)
+    async def start_and_sabotage(self, spec):
+        await start(self, spec)
+        await asyncio.to_thread(self._ranks.call, exhaust_memory_on_rank_one)
 
-    monkeypatch.setattr(ShardedModel, "start", start_and_sabotage)
+    monkeypatch.setattr(RankWorkers, "start", start_and_sabotage)
     with pytest.raises(ramet.RunError, match=r"(?s)out of memory while training step 4: On trainer rank 1"):
         ramet.run("sft", config | {"deployment": {"num_train_gpus": 2}})
     assert status(run) == "failed" and saved(run) == [3]

@@ -12,13 +12,12 @@ from ramet.errors import UserError
 from ramet.model import architecture
 from ramet.model.hf import load
 from ramet.records import Request
-from ramet.runtime.local_model import load_renderer
-from ramet.runtime.sharded_model import sharded_trainer
-from ramet.runtime.tokenizer import check_embedding
+from ramet.runtime.tokenizer import check_embedding, load_renderer
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine.core import Engine
 from tests import tiny
 from tests.model.lora.adapter_helpers import assert_same_logits, for_training
+from tests.training import trainer_of_run
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
@@ -67,7 +66,7 @@ def test_a_token_outside_the_embedding_is_refused_where_it_is_used(tmp_path):
 
 def token_rows(folder, lora=None, **renderer):
     table = {"model": {"name": str(folder), "lora": lora or {}}, "renderer": renderer, "data": {"type": "fake"}}
-    return sharded_trainer(tiny.CPU, load_dict(SFTConfig, table), folder).model.adapter.spec.token_rows
+    return trainer_of_run(tiny.CPU, load_dict(SFTConfig, table), folder).model.adapter.spec.token_rows
 
 
 @pytest.mark.parametrize(

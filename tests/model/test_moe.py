@@ -18,10 +18,10 @@ from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_samples
-from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.samples import random_samples
 from tests.train.test_trainer import assert_equals_stock
+from tests.training import StepTrainer
 
 FAMILIES = {
     "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 16},
@@ -99,7 +99,7 @@ def test_the_load_metrics_match_a_count_of_the_stock_routers_choices(folder):
             module.register_forward_pre_hook(lambda _, args: counts.append(np.bincount(args[1].ravel(), minlength=6)))
     hf_model(torch.tensor(sample.token_ids[None, : sample.targets["index"].max()]))
     loads = np.array(counts) / np.mean(counts, axis=1, keepdims=True)
-    metrics = ForestTrainer(for_training(folder), TrainerConfig()).backward([sample])
+    metrics = StepTrainer(for_training(folder), TrainerConfig()).backward([sample])
     assert metrics["max_vio/mean"] == pytest.approx(loads.max() - 1)
     assert metrics["expert_load/cv/mean"] == pytest.approx(loads.std(1).mean())
     assert metrics["expert_load/max_mean/max"] == pytest.approx(loads.max())
@@ -110,7 +110,7 @@ def test_forced_balance_gives_every_expert_the_same_load(folder):
     (sample,) = random_samples(0, count=1)
     targets = sample.targets[:1]
     targets["index"] = 12
-    trainer = ForestTrainer(for_training(folder, force_balanced_routing=True), TrainerConfig())
+    trainer = StepTrainer(for_training(folder, force_balanced_routing=True), TrainerConfig())
     assert trainer.backward([Sample(np.arange(13), targets)])["expert_load/max_mean/max"] == 1
 
 
@@ -161,7 +161,7 @@ def test_a_checkpoints_export_has_the_originals_names_however_it_stored_its_expe
     origin = tiny.save(tmp_path / "origin", "qwen3_moe", **FAMILIES["qwen3_moe"], num_experts_per_tok=2)
     tiny.hf_model(origin).save_pretrained(origin, save_original_format=per_expert)
     tensor_store.save(
-        tmp_path / "checkpoint", ForestTrainer(model := tiny.ramet_model(origin), TrainerConfig()).tensors()
+        tmp_path / "checkpoint", StepTrainer(model := tiny.ramet_model(origin), TrainerConfig()).tensors()
     )
     export.write_checkpoint_metadata(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
     export.export_checkpoint(tmp_path / "checkpoint", tmp_path / "model", "float32")

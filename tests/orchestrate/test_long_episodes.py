@@ -19,6 +19,7 @@ from ramet.orchestrate.config import SamplingConfig
 from ramet.orchestrate.conversation import Conversation
 from ramet.records import Completion, Episode, Group
 from ramet.rundir.episode_records import episode_record
+from ramet.train.micro_batches import Packer
 from tests import tiny
 
 
@@ -77,11 +78,14 @@ async def test_ten_times_the_turns_send_hold_and_store_ten_times_as_much(tokeniz
     for turns in (40, 400):
         rollout = LongEpisode(tokenizer)
         await rollout.talk(turns)
-        samples = [turn_sample(turn) for turn in rollout.episode.turns]
-        pickled_sizes = [len(pickle.dumps(value)) for value in (rollout.episode.turns, samples, rollout.record())]
+        samples = [turn_sample(turn, ce_weight=1) for turn in rollout.episode.turns]
+        sent_to_ranks = Packer("auto", shares_prefixes=True, device_type="cpu", dp_size=2, cp_size=1).for_training(
+            samples
+        )
+        pickled_sizes = [len(pickle.dumps(value)) for value in (rollout.episode.turns, sent_to_ranks, rollout.record())]
         sizes.append(np.array([rollout.sent_bytes, *pickled_sizes]))
     assert (sizes[1] <= 12 * sizes[0]).all()
-    for sample, turn in zip(pickle.loads(pickle.dumps(samples)), rollout.episode.turns, strict=True):
+    for sample, turn in zip(samples, rollout.episode.turns, strict=True):
         assert sample.token_ids.tolist() == turn.request.prompt_ids + turn.completion.token_ids
 
 

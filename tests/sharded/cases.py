@@ -13,12 +13,11 @@ from ramet.config.schemas import RLConfig, SFTConfig
 from ramet.model.hf import export, load
 from ramet.model.named_weights import full_weights
 from ramet.model.parallel.mesh import gather_full, to_local
-from ramet.runtime.sharded_model import sharded_trainer
-from ramet.train.checkpoint_writer import CheckpointWriter, checksums_of
+from ramet.train.checkpoint_writer import CheckpointWriter, merge_checksums
 from ramet.train.forward import score_samples
-from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.samples import random_samples
+from tests.training import StepTrainer, trainer_of_run
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
@@ -74,12 +73,12 @@ def alone(case):
     config = case.config(1)
     name, options = str(case.folder), config.training_model
     model = load.load_model(name, case.folder, load.load_config(name, case.folder, 64), tiny.CPU, options, 0)
-    return _run(ForestTrainer(model, config.training, case.objective, options.optim_cpu_offload), case)
+    return _run(StepTrainer(model, config.training, case.objective, options.optim_cpu_offload), case)
 
 
 def on_ranks(rank, case):
     with patch("ramet.model.language_model.compute_dtype", lambda _: case.compute_dtype):
-        return _run(sharded_trainer(rank.device, case.config(torch.distributed.get_world_size()), case.folder), case)
+        return _run(trainer_of_run(rank.device, case.config(torch.distributed.get_world_size()), case.folder), case)
 
 
 def _run(trainer, case):
@@ -110,9 +109,9 @@ def _run(trainer, case):
     seen["after"] = arrays(full_weights(model))
     seen["share"] = sum(to_local(w).numel() for w in model.parameters()) / sum(w.size for w in seen["after"].values())
     if case.save:
-        writer = CheckpointWriter(trainer, describe=lambda folder: None)
-        writer.begin(case.save, in_background=True)
-        checksums_of([writer.written.result()])
+        writer = CheckpointWriter(trainer, lambda folder: None)
+        written = writer.begin(case.save, in_background=True)
+        merge_checksums([written.result()])
     if case.export:
         export.export(model, tiny.tokenizer(), case.folder, case.export)
     return seen

@@ -18,12 +18,12 @@ from ramet.sample.config import EngineConfig
 from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forward import score_samples
-from ramet.train.trainer import ForestTrainer
 from tests import families, tiny
 from tests.model.test_moe import for_training, gap, sampled
 from tests.samples import random_samples
 from tests.sharded.cases import Case, batch
 from tests.train.test_trainer import stock_backward
+from tests.training import StepTrainer
 
 MANUAL = Path(__file__).parents[2] / "docs/models.md"
 SHAPE = {"count": 6, "longest_branch": 24}
@@ -50,7 +50,7 @@ def test_the_forest_equals_stock(folder):
     samples, model = random_samples(1, **SHAPE), tiny.ramet_model(folder)
     assert max(len(sample.token_ids) for sample in samples) > 24
     reference, _, by_path = stock_backward(folder, samples)
-    ForestTrainer(model, TrainerConfig()).backward(samples)
+    StepTrainer(model, TrainerConfig()).backward(samples)
     assert_same_gradients(gradients(model.hf_model), gradients(reference))
     for sample, scores in zip(samples, score_samples(model, samples, 4096), strict=True):
         paths = ((float(t["temperature"]), *sample.token_ids[: t["index"] + 1]) for t in sample.targets)

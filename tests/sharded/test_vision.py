@@ -23,13 +23,13 @@ from ramet.records import TARGET, Completion, Request, Sample, Turn
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
-from ramet.train.trainer import ForestTrainer
 from tests import tiny, vision_models
 from tests.model.test_moe import for_training, gap
 from tests.runs import lines, rl_config, source, steps
 from tests.servers import KEY, serving
 from tests.sharded.cases import Case
 from tests.sharded.test_families import assert_same_gradients, gradients
+from tests.training import StepTrainer
 from tests.vision_models import picture, shown
 
 CONVERSATIONS = [
@@ -79,7 +79,7 @@ def test_the_forest_equals_stock_with_the_tower_trained(folder, budget):
     for sample in samples:
         (-vision_models.hf_logprobs(hf_model, folder, sample.token_ids, sample.images)[-3:].sum() / 24).backward()
     model = for_training(folder, "sft", freeze_vision_tower=False)
-    metrics = ForestTrainer(model, TrainerConfig(micro_batch_tokens=budget)).backward(samples)
+    metrics = StepTrainer(model, TrainerConfig(micro_batch_tokens=budget)).backward(samples)
     assert_same_gradients(gradients(model.hf_model), gradients(hf_model))
     assert all(weight.grad is not None for weight in model.vision.parameters)
     assert (metrics["tokens/computed"] < metrics["tokens/flat"] / 2) >= (model.shares_prefixes and budget > 40)
@@ -197,7 +197,7 @@ def test_a_bad_image_is_refused_by_file_and_line(folders, tmp_path, row, cause):
 
 
 def test_a_model_that_sees_nothing_refuses_an_image(model_folder):
-    with pytest.raises(ramet.UserError, match="ramet shows none to"):
+    with pytest.raises(ramet.UserError, match="ramet supports only text for"):
         vision_models.renderer(model_folder).prompt(CONVERSATIONS[0], None, 256)
 
 

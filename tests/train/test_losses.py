@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 import torch
 
+import ramet
 from ramet.errors import UserError
 from ramet.model import head
 from ramet.records import TARGET, Sample
 from ramet.train.config import TrainerConfig, TrainingOptions
 from ramet.train.forward import score_samples
-from ramet.train.losses import build_rl_loss
-from ramet.train.step_loss import StepLoss
-from ramet.train.trainer import ForestTrainer
+from ramet.train.loss_parts import LossSpec, count_members
+from ramet.train.losses import BatchLoss, build_rl_loss
 from tests import tiny
 from tests.samples import mixed_samples, random_samples
+from tests.training import StepTrainer
 
 USER_LOSSES = """
 def squared(logprobs, sampler_logprobs, advantages, beta):
@@ -161,11 +162,12 @@ def test_value_and_gradient_equal_the_formula(loss, masked):
     unused = (targets["rl_weight"] * targets["advantage"] == 0) & (targets["ce_weight"] + targets["ref_kl_weight"] == 0)
     logprobs = torch.tensor(np.where(unused, np.float32(masked), pairs[:, 0]), requires_grad=True)
     poison(targets, masked)
-    step = StepLoss(build_rl_loss(TrainerConfig(loss=loss).loss), [Sample(np.zeros(1), targets)])
-    token_loss = step.on(targets, tiny.CPU)
+    step = BatchLoss(LossSpec(TrainerConfig(loss=loss).loss, count_members([Sample(np.zeros(1), targets)])))
+    token_loss = step.for_targets(targets, tiny.CPU)
     actual = sum(token_loss(span, logprobs[span]) for span in (slice(0, 1), slice(1, 200), slice(200, len(pairs))))
     actual.backward()
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    metrics["loss"] = metrics.pop("loss/mean")
     assert step.metrics() == pytest.approx(metrics, rel=1e-5)
     assert logprobs.grad.tolist() == pytest.approx(exact.grad.tolist(), rel=2e-5, abs=1e-8)
 
@@ -191,7 +193,7 @@ def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch,
         bool(t["rl_weight"] * t["advantage"] or t["ce_weight"] or t["ref_kl_weight"]) for t, *_ in tokens
     )
 
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
+    trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
     actual = trainer.backward(samples)
     assert {key: actual[key] for key in metrics} == pytest.approx(metrics, rel=1e-4)
     assert math.isfinite(actual["entropy/mean"])
@@ -201,7 +203,7 @@ def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch,
 
 @pytest.mark.parametrize("masked", [math.nan, math.inf, -math.inf])
 def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
-    clean, poisoned = (ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig()) for _ in range(2))
+    clean, poisoned = (StepTrainer(tiny.ramet_model(model_folder), TrainerConfig()) for _ in range(2))
     samples = mixed_samples(0, kept=True)
     expected = clean.step(1, samples)
     for sample in samples:
@@ -213,7 +215,7 @@ def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
 def test_a_nan_in_a_member_skips_the_step(model_folder, loss):
     samples = random_samples(0, count=2)
     samples[0].targets["ce_weight" if loss["type"] == "custom" else "logprob"][0] = math.nan
-    result = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss)).step(1, samples)
+    result = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss)).step(1, samples)
     assert not result.updated and result.metrics["optim/skipped"] == 1
 
 
@@ -232,7 +234,7 @@ def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), math.inf)
     entropy = torch.distributions.Categorical(logits=output.logits[:, :-1][labels[:, 1:] >= 0]).entropy().mean()
 
-    trainer = ForestTrainer(tiny.ramet_model(tiny_folder(family)), TrainingOptions(micro_batch_tokens=40), "sft")
+    trainer = StepTrainer(tiny.ramet_model(tiny_folder(family)), TrainingOptions(micro_batch_tokens=40), "sft")
     metrics = trainer.step(1, samples).metrics
     assert metrics["loss/mean"] == metrics["loss/ce"] == pytest.approx(output.loss.item(), rel=1e-5)
     assert metrics["optim/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
@@ -264,14 +266,14 @@ def test_scores_come_in_the_order_of_the_samples(model_folder, budget):
 def test_a_faulty_custom_loss_is_the_users_error(model_folder, user_file, name, message):
     config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
     with pytest.raises(UserError, match=message) as caught:
-        ForestTrainer(tiny.ramet_model(model_folder), config).step(1, random_samples(0))
+        StepTrainer(tiny.ramet_model(model_folder), config).step(1, random_samples(0))
     assert "ramet/train" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
     ("name", "message"), [("absent", "has no 'absent'"), ("squared", "'beta'"), ("constant", "must be a function")]
 )
-def test_a_custom_loss_that_cannot_be_called_is_refused_at_the_start(model_folder, user_file, name, message):
+def test_a_custom_loss_that_cannot_be_called_is_refused_at_the_start(user_file, name, message):
     config = TrainerConfig(loss={"type": "custom", "import_path": f"{user_file}:{name}"})
     with pytest.raises(UserError, match=message):
-        ForestTrainer(tiny.ramet_model(model_folder), config)
+        ramet.TokenLoss(config.loss)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ramet.records import TARGET, Sample
-from ramet.train.micro_batches import cost, pack_for
+from ramet.train.micro_batches import forest_cost, pack_for_ranks
 
 
 @pytest.mark.parametrize(("ranks", "budget"), [(2, 100_000), (8, 100_000), (4, 4096)])
@@ -14,7 +14,9 @@ def test_ranks_get_about_the_same_compute(ranks, budget):
             tokens = np.concatenate([prompt, rng.integers(1000, size=rng.integers(20, 500))])
             samples.append(Sample(tokens, targets := np.zeros(1, TARGET)))
             targets["index"] = len(tokens) - 1
-    forests = pack_for(samples, budget, ranks)
+    forests = pack_for_ranks(samples, budget, ranks)
     assert len(forests) % ranks == 0 and max(len(forest.tokens) for forest in forests) <= budget
-    waited_for = sum(cost(forest) for forest in forests[::ranks])  # each round lasts as long as its costliest forest
-    assert waited_for * ranks < 1.1 * sum(map(cost, forests))
+    waited_for = sum(
+        forest_cost(forest) for forest in forests[::ranks]
+    )  # each round lasts as long as its costliest forest
+    assert waited_for * ranks < 1.1 * sum(map(forest_cost, forests))

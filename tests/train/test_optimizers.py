@@ -6,19 +6,21 @@ from ramet.errors import UserError
 from ramet.model import tensor_store
 from ramet.train.config import MuonConfig, TrainerConfig, TrainingOptions
 from ramet.train.optimizers import Muon, hidden_matrices, orthogonalise
-from ramet.train.schedule import learning_rate
+from ramet.train.schedule import Schedule
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.samples import random_samples
+from tests.sharded.cases import Case
+from tests.training import StepTrainer
 
 
 def trainer_for(folder, **options):
-    return ForestTrainer(tiny.ramet_model(folder), TrainerConfig(**options))
+    return StepTrainer(tiny.ramet_model(folder), TrainerConfig(**options))
 
 
 def rates(scheduler, total_steps, peak=1.0):
     config = TrainingOptions(scheduler=scheduler).scheduler
-    return [learning_rate(config, peak, step, total_steps) for step in range(1, total_steps + 1)]
+    return [Schedule(config, peak, total_steps)(step) for step in range(1, total_steps + 1)]
 
 
 @pytest.mark.parametrize("shape", [(12, 20), (20, 12), (1, 9), (3, 20, 12), (2, 3, 8, 8)])
@@ -82,7 +84,7 @@ def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_p
         model = tiny.ramet_model(tiny_folder("gpt_oss"))
         model.hf_model.model.layers[0].self_attn.requires_grad_(False)
         config = TrainerConfig(optim={"type": kind, "lr": 1e-3}, scheduler={"type": "cosine", "warmup_steps": 1})
-        trainer = ForestTrainer(model, config)
+        trainer = StepTrainer(model, config)
         trainer.total_steps = 4
         return trainer
 
@@ -97,11 +99,12 @@ def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_p
         assert first.equal(second) and first.equal(start) != first.requires_grad
 
 
-@pytest.mark.parametrize(("objective", "lr", "weight_decay"), [("rl", 1e-6, 0), ("sft", 2e-5, 0.01)])
-def test_auto_follows_the_objective(model_folder, objective, lr, weight_decay):
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainingOptions(), objective)
-    assert trainer.step(1, random_samples(0)).metrics["optim/lr"] == lr
-    assert trainer.optimizer.param_groups[0]["weight_decay"] == weight_decay
+@pytest.mark.parametrize(("recipe", "lr", "weight_decay"), [("rl", 1e-6, 0), ("sft", 2e-5, 0.01)])
+def test_auto_follows_the_recipe(model_folder, recipe, lr, weight_decay):
+    config = Case(model_folder, recipe, optim={"lr": "auto"}).config(ranks=1)
+    trainer = ForestTrainer(tiny.ramet_model(model_folder), config.session_config().trainer.optim)
+    (group,) = trainer.updater.optimizer.param_groups
+    assert (group["lr"], group["weight_decay"]) == (lr, weight_decay)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ramet.errors import RunError, UserError
+from ramet.errors import UserError
 from ramet.model import head, packed_weights, tensor_store
 from ramet.model.attention import forest_attention, kernels
 from ramet.model.cpu import matmul
@@ -13,9 +13,9 @@ from ramet.records import Sample, targets_at
 from ramet.train.config import AdamWConfig, TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_forest, score_samples
-from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.samples import random_samples
+from tests.training import StepTrainer
 
 
 def stock_backward(folder, samples):
@@ -36,7 +36,7 @@ def stock_backward(folder, samples):
 
 def assert_equals_stock(folder, samples, budget):
     reference, loss, by_path = stock_backward(folder, samples)
-    trainer = ForestTrainer(tiny.ramet_model(folder), TrainerConfig(micro_batch_tokens=budget))
+    trainer = StepTrainer(tiny.ramet_model(folder), TrainerConfig(micro_batch_tokens=budget))
     packed_weights.swap_linears(trainer.model)
     assert trainer.backward(samples)["loss/mean"] == pytest.approx(loss, rel=1e-5, abs=1e-6)
     for name, parameter in reference.named_parameters():
@@ -88,7 +88,7 @@ def test_forest_equals_stock_on_long_branches(model_folder):
 def test_a_prompt_over_the_budget_is_computed_once_unless_the_budget_was_set(model_folder, setting, computed):
     targets = targets_at(range(1300, 1320), temperature=1, ce_weight=1)
     samples = [Sample(np.repeat([5, 10 + reply], [1300, 20]), targets) for reply in range(8)]
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(micro_batch_tokens=setting))
+    trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(micro_batch_tokens=setting))
     assert trainer.backward(samples)["tokens/computed"] == computed
     scored = []
     trainer.model.register_forward_pre_hook(lambda _, inputs: scored.append(len(inputs[0])))
@@ -113,7 +113,7 @@ def test_the_norm_is_logged_and_clipped_by_the_rules(model_folder, max_norm):
     samples = random_samples(0)
     reference, _, _ = stock_backward(model_folder, samples)
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01 if max_norm == 0.01 else math.inf)
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
+    trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
     applied = {}
     trainer.optimizer.register_step_pre_hook(
         lambda *_: applied.update({name: weight.grad.clone() for name, weight in trainer.parameters.items()})
@@ -128,29 +128,26 @@ def test_max_norm_refuses_nan():
         AdamWConfig(max_norm=math.nan)
 
 
-def test_a_non_finite_gradient_changes_nothing_and_ten_end_the_run(model_folder):
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig())
+def test_a_non_finite_gradient_changes_nothing(model_folder):
+    trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig())
     before = {name: weight.clone() for name, weight in trainer.parameters.items()}
     samples = random_samples(0, count=2)
     samples[0].targets["advantage"] = math.inf
-    for step in range(1, 10):
-        result = trainer.step(step, samples)
-        assert not result.updated and result.metrics["optim/skipped"] == 1
+    result = trainer.step(1, samples)
+    assert not result.updated and result.metrics["optim/skipped"] == 1
     assert all(weight.equal(before[name]) for name, weight in trainer.parameters.items())
-    with pytest.raises(RunError, match="10 steps in a row"):
-        trainer.step(10, samples)
 
 
 def test_zero_advantages_cost_nothing(model_folder):
     samples = random_samples(0)
     for sample in samples:
         sample.targets["advantage"], sample.targets["logprob"] = 0, math.nan
-    result = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig()).step(1, samples)
+    result = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig()).step(1, samples)
     assert not result.updated and result.metrics["tokens/computed"] == 0
 
 
 def test_a_checkpoint_runs_no_code(model_folder, tmp_path):
-    trainer = ForestTrainer(tiny.ramet_model(model_folder), TrainerConfig())
+    trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig())
     tensor_store.save(tmp_path, trainer.tensors())
     (tmp_path / "tensors" / ".metadata").write_bytes(pickle.dumps(print))
     with pytest.raises(UserError, match=r"builtins\.print"):

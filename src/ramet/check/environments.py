@@ -20,7 +20,7 @@ from ramet.orchestrate.source import Source, running_sources
 from ramet.orchestrate.train_metrics import explain_no_signal
 from ramet.recipes.rl import build_rollout_runner, train_sources
 from ramet.records import Episode, Group, Turn
-from ramet.runtime.local_model import LocalModel
+from ramet.runtime.async_session import AsyncSession
 from ramet.runtime.model_registry import ModelRegistry
 from ramet.system.concurrency import gather_or_cancel
 
@@ -32,13 +32,13 @@ MAX_CUT_OFF = 0.9
 NAMES = "episodes failed", "rewards vary", "replies cut off"
 
 
-async def check_episodes(config: RLConfig, model: LocalModel, report: Report, log_stem: Path) -> list[Turn]:
+async def check_episodes(config: RLConfig, session: AsyncSession, report: Report, log_stem: Path) -> list[Turn]:
     """Returns the turns that would be trained."""
     settings, turns, sources = config.orchestrator, [], train_sources(config, log_stem)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(running_sources(sources))
-        registry = ModelRegistry(config, stack, settings.concurrency, model.device)
-        runner = await build_rollout_runner(config, registry, sources, model.renderer, model.sampler)
+        registry = ModelRegistry(config, stack, settings.concurrency, session)
+        runner = await build_rollout_runner(config, registry, session, sources)
         for source in sources:
             failed, rewards, cut_off = (f"{name} ({source.name})" for name in NAMES)
             try:

@@ -25,9 +25,12 @@ from ramet.model import model_files
 from ramet.model.language_model import LanguageModel
 from ramet.model.parallel.dims import plan_parallelism
 from ramet.model.parallel.mesh import gather_full
-from ramet.records import Ints, Sample, targets_at
-from ramet.runtime.sharded_model import sharded_trainer
+from ramet.records import Ints, Metrics, Sample, targets_at
+from ramet.runtime.tokenizer import load_renderer
+from ramet.runtime.worker import WorkerSpec, load_language_model
 from ramet.train.forward import score_samples
+from ramet.train.loss_parts import LossSpec, count_members
+from ramet.train.micro_batches import Packer, TokenBudget
 from ramet.train.trainer import ForestTrainer
 from ramet.train.updater import clip_gradient
 
@@ -44,16 +47,17 @@ class Backward:
     gradients: dict[str, Tensor]
 
 
-def check_forest(model: LanguageModel, config: TrainingConfig, sequences: Sequence[Ints]) -> tuple[Finding, Backward]:
-    trainer = ForestTrainer(model, config.training, config.objective)
+def check_forest(trainer: ForestTrainer, config: TrainingConfig, sequences: Sequence[Ints]) -> tuple[Finding, Backward]:
+    model = trainer.model
+    budget = config.training.micro_batch_tokens
     samples, expected = _one_at_a_time(model, [_probe(tokens) for tokens in sequences])
     reference = _take_gradients(trainer)
     try:
-        logprobs = score_samples(model, samples, trainer.budget)
+        logprobs = score_samples(model, samples, budget)
     except UserError:  # a router that cannot be steered
         samples = [replace(sample, routes=None) for sample in samples]
-        logprobs = score_samples(model, samples, trainer.budget)
-    metrics = trainer.backward(samples)
+        logprobs = score_samples(model, samples, budget)
+    metrics = _backward(trainer, samples, budget)
     norms = {name: norm(gradient) for name, gradient in reference.items()}
     gradients = _take_gradients(trainer)
     error, name = worst_gradient({name: norm(reference[name].sub_(own)) for name, own in gradients.items()}, norms)
@@ -67,6 +71,12 @@ def check_forest(model: LanguageModel, config: TrainingConfig, sequences: Sequen
     advice = "The trainer does not compute this model as transformers does. Do not train it, and please report this."
     passed = gap <= tolerances.logprob and error <= tolerances.gradient
     return judged(FOREST_CHECK, passed, detail, advice), Backward(samples, gradients)
+
+
+def _backward(trainer: ForestTrainer, samples: list[Sample], budget: TokenBudget) -> Metrics:
+    """Take the gradient of the samples' mean loss, as a training step does. All ranks must call this together."""
+    batches = Packer.for_model(trainer.model, budget).for_training(samples)
+    return trainer.forward_backward(batches[trainer.model.mesh.rank], LossSpec(divisors=count_members(samples)))
 
 
 def _probe(tokens: Ints) -> Sample:
@@ -103,9 +113,9 @@ def _take_gradients(trainer: ForestTrainer) -> dict[str, Tensor]:
     """Into the host's memory."""
     gradients = {
         name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
-        for name, weight in trainer.parameters.items()
+        for name, weight in trainer.updater.parameters.items()
     }
-    trainer.updater.clear_gradients()
+    trainer.zero_grad()
     return gradients
 
 
@@ -153,12 +163,14 @@ def _compare(
     rank: Rank, config: TrainingConfig, origin: Path, samples: list[Sample], reference: Path
 ) -> tuple[dict[str, float], float]:
     """The norm of each parameter's error, and the gradient's norm as a run would log it."""
-    trainer = sharded_trainer(rank.device, config, origin)
+    session_config = config.session_config()
+    spec = WorkerSpec.for_training(session_config, origin, load_renderer(config.model.name, origin, config.renderer))
+    trainer = ForestTrainer(load_language_model(rank.device, spec), session_config.trainer.optim)
     perturb_weights(trainer.model)
-    trainer.backward(samples)
+    _backward(trainer, samples, config.training.micro_batch_tokens)
     gradients, gaps = trainer.updater.gradients(), {}
     with safe_open(reference, "pt") as file:
-        for name in trainer.parameters:
+        for name in trainer.updater.parameters:
             expected = file.get_tensor(name)
             gaps[name] = norm(expected - gather_full(gradients[name]).cpu() if name in gradients else expected)
     return gaps, clip_gradient(list(gradients.values()), None, trainer.model.mesh)

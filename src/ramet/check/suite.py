@@ -14,6 +14,7 @@ from ramet.check.dataset import check_rows
 from ramet.check.memory import Memory
 from ramet.check.numerics import perturb_weights
 from ramet.check.report import Report, skipped
+from ramet.cluster.config import DeploymentConfig
 from ramet.config.schemas import RLConfig, SFTConfig
 from ramet.model import model_files
 from ramet.model.device import default_device
@@ -22,7 +23,9 @@ from ramet.model.hf.verify import shrunken_model
 from ramet.model.language_model import compute_dtype
 from ramet.recipes.sft_data import model_limits
 from ramet.records import Ints, Request
-from ramet.runtime.local_model import load_renderer, local_model
+from ramet.runtime.async_session import AsyncSession
+from ramet.runtime.tokenizer import load_renderer
+from ramet.sample.config import InferenceConfig
 
 T = TypeVar("T")
 
@@ -56,12 +59,15 @@ async def _on_one_device(
     config: RLConfig | SFTConfig, whole: bool, sequences: list[Ints], report: Report, log_stem: Path
 ) -> gradients.Backward:
     count, requests = _sequence_count(config), list[Request]()
-    async with local_model(config, checkpoint=None) as served:
-        model = served.language_model
-        if config.samples:
-            await served.sampler.publish(0)
+    inference = InferenceConfig(kv_cache_tokens=config.inference.kv_cache_tokens)
+    one_device = config.session_config().model_copy(update={"deployment": DeploymentConfig(), "inference": inference})
+    # The model is whole here, whatever the parallelism of the run.
+    one_device.trainer.model = one_device.trainer.model.model_copy(update={"dp_replicate": 1, "cp": 1, "ep": "auto"})
+    async with AsyncSession(one_device) as session:
+        assert session.device
+        model = session.local_worker.model
         if isinstance(config, RLConfig) and whole:
-            turns = _spread(await environments.check_episodes(config, served, report, log_stem), count)
+            turns = _spread(await environments.check_episodes(config, session, report, log_stem), count)
             requests = [turn.request for turn in turns]
             sequences = [np.array(turn.request.prompt_ids + turn.completion.token_ids) for turn in turns]
         elif isinstance(config, RLConfig):
@@ -71,12 +77,13 @@ async def _on_one_device(
 
         if config.samples:
             requests = requests or [_continuation(tokens, seed) for seed, tokens in enumerate(sequences)]
-            report.add(await mismatch.check_sampler(served, model, requests))
-            await served.sampler.pause()
+            report.add(await mismatch.check_sampler(session, model, requests))
         else:
             report.add(skipped(mismatch.NAME, "without [eval], SFT samples nothing"))
-            await served.device.run(perturb_weights, model)
-        finding, alone = await served.device.run(gradients.check_forest, model, config, sequences)
+            await session.device.run(perturb_weights, model)
+        async with session.trainers_turn():
+            trainer = session.local_worker.trainer
+            finding, alone = await session.device.run(gradients.check_forest, trainer, config, sequences)
     report.add(finding)
     return alone
 

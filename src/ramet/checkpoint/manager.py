@@ -5,22 +5,22 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from ramet.checkpoint.config import CheckpointConfig
 from ramet.checkpoint.folder import (
     CheckpointState,
     checkpoint_path,
     list_checkpoints,
-    manifest,
     read_state,
     remove_checkpoint,
     write_state,
 )
 from ramet.errors import RunError, UserError, first_line, is_out_of_memory
-from ramet.files.durable import commit_draft_folder, is_leftover, new_draft_folder
+from ramet.files.durable import is_leftover
 from ramet.system import clock
 
 logger = logging.getLogger(__name__)
@@ -28,15 +28,20 @@ logger = logging.getLogger(__name__)
 MAX_FAILURES = 3
 """In a row, of saves in the background. Ending at the first would lose steps that the next may still save."""
 
-WriteTensors = Callable[[Path, Callable[[], None] | None], Awaitable[Mapping[str, int]]]
-"""`Trainer.save`."""
+
+class SaveFunction(Protocol):
+    """Writes one whole checkpoint, as `AsyncSession.save` does."""
+
+    async def __call__(
+        self, path: Path, state: CheckpointState, *, on_copied: Callable[[], None] | None = None
+    ) -> None: ...
 
 
 class CheckpointManager:
     """One is written at a time. It gets its name only when the trainer's part and the orchestrator's are on disk."""
 
-    def __init__(self, run: Path, config: CheckpointConfig, write_tensors: WriteTensors) -> None:
-        self._run, self._config, self._write_tensors = run, config, write_tensors
+    def __init__(self, run: Path, config: CheckpointConfig, save: SaveFunction) -> None:
+        self._run, self._config, self._save_checkpoint = run, config, save
         self._last_time, self._failures = clock.now(), 0
         self._writing: asyncio.Task[None] | None = None
 
@@ -100,9 +105,7 @@ class CheckpointManager:
                 write_state(folder, earlier | state | {"timed": state["timed"] and earlier.get("timed", False)})
                 return
             await asyncio.to_thread(self._clear_leftovers)
-            checksums = await self._write_tensors(draft := new_draft_folder(folder), copied)
-            await asyncio.to_thread(lambda: write_state(draft, state | manifest(draft, checksums)))
-            await asyncio.to_thread(commit_draft_folder, draft, folder)
+            await self._save_checkpoint(folder, state, on_copied=copied)
         except Exception as error:
             await asyncio.to_thread(self._clear_leftovers)
             if not (isinstance(error, OSError) or is_out_of_memory(error)):

@@ -1,3 +1,5 @@
+"""The argument parser of the subcommands that have a few flags and no config, such as `ramet export`."""
+
 import argparse
 from typing import NoReturn
 
@@ -5,7 +7,7 @@ from ramet.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):
-    """For a command that has a few flags and no config. A mistake ends it as any other does."""
+    """An `ArgumentParser` that raises `UserError`, so that a wrong flag ends a command as any other mistake does."""
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(f"ramet {command}", description=description, allow_abbrev=False)

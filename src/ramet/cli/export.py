@@ -1,4 +1,4 @@
-"""`ramet export`: a checkpoint, written as a model that plain transformers loads, or as an adapter for peft."""
+"""`ramet export`, which writes a checkpoint as a model that plain transformers loads, or as an adapter for peft."""
 
 from pathlib import Path
 from typing import get_args
@@ -9,6 +9,7 @@ from ramet.errors import RunError, UserError
 from ramet.model import model_files
 from ramet.model.config import ExportConfig
 from ramet.model.lora.adapter import AdapterRecord
+from ramet.runtime.destinations import check_export_destination
 
 
 def main(arguments: list[str]) -> None:
@@ -19,11 +20,13 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{checkpoint} was trained without LoRA, so it has no adapter. Leave out --adapter.")
     output = options.output.expanduser() if options.output else _default_output(checkpoint, options.adapter)
     try:
-        _check_free(output)
-        from ramet.model.hf import export  # brings in torch, which help and mistakes do without
+        check_export_destination(output)
+        from ramet.model.hf import export  # This imports torch, which the checks above do without.
 
         write = export.export_checkpoint_adapter if options.adapter else export.export_checkpoint
-        write(checkpoint, output.resolve(), options.dtype, state.get("config") if state["format"] == 1 else None)
+        # A checkpoint of format 1 lacks some of its source's files, and the run's config says where they are.
+        format_1_config = state.get("config") if state["format"] == 1 else None
+        write(checkpoint, output.resolve(), options.dtype, format_1_config)
     except OSError as error:
         raise RunError(f"{output} could not be written: {error}") from None
     print(f"Exported {checkpoint} to {output}")
@@ -41,9 +44,11 @@ def _parser() -> Parser:
 
 
 def _find_checkpoint(source: Path) -> Path:
+    """Return the checkpoint that the user means: the folder itself, or the latest one of a run directory."""
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a checkpoint or a run directory.")
-    if checkpoints := list_checkpoints(source):
+    checkpoints = list_checkpoints(source)
+    if checkpoints:
         source = checkpoints[max(checkpoints)]
     elif (source / "run.json").exists():
         final = f" Its final model is in {source / 'model'}." if (source / "model").is_dir() else ""
@@ -56,15 +61,9 @@ def _find_checkpoint(source: Path) -> Path:
 
 def _default_output(checkpoint: Path, adapter: bool) -> Path:
     checkpoint = checkpoint.resolve()
-    if run := run_of_checkpoint(checkpoint):
-        return run / "exports" / f"{checkpoint.name}{'-adapter' if adapter else ''}"
-    return checkpoint.with_name(f"{checkpoint.name}-{'adapter' if adapter else 'export'}")
-
-
-def _check_free(output: Path) -> None:
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"{output} exists and is not an empty folder. Give another OUTPUT, or remove it.")
-    if blocker := next((parent for parent in output.parents if parent.is_file()), None):
-        raise UserError(f"{output} cannot be made, since {blocker} is a file.")
-    if output.resolve() == Path.cwd():  # the finished export is renamed into place, which would strand the shell
-        raise UserError("OUTPUT cannot be the working directory. Name a folder in it.")
+    run = run_of_checkpoint(checkpoint)
+    if run:
+        suffix = "-adapter" if adapter else ""
+        return run / "exports" / f"{checkpoint.name}{suffix}"
+    suffix = "-adapter" if adapter else "-export"
+    return checkpoint.with_name(f"{checkpoint.name}{suffix}")

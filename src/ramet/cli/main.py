@@ -1,8 +1,6 @@
-"""The `ramet` command.
+"""The entry point of the `ramet` command. It finds the subcommand, and turns errors into messages and exit codes.
 
-Escaping the control characters in what Python itself prints: tracebacks, warnings and stray log records.
-
-Any of them may quote an exception of the user's code, and that may quote a model or a web page.
+Heavy modules are imported only by the subcommand that needs them, so that `--help` and typos are answered at once.
 """
 
 import gc
@@ -13,7 +11,7 @@ import threading
 import traceback
 import warnings
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ramet.config.help import format_help
 from ramet.config.loader import load_arguments
@@ -23,13 +21,21 @@ from ramet.recipes.launch import COMMANDS, launch
 from ramet.recipes.resume import Resume
 from ramet.system.streams import protect_streams
 
+
+class Tool(NamedTuple):
+    """A subcommand that writes no run directory."""
+
+    summary: str
+    module: str
+    """The module that has its `main(arguments)`."""
+
+
 TOOLS = {
-    "serve": "serve a model to OpenAI clients, or as an engine or teacher of a run",
-    "check": "try an RL or SFT config on one small batch, before a long run",
-    "export": "write a checkpoint as a plain model or a LoRA adapter",
-    "dashboard": "show the runs under a folder in a browser",
+    "serve": Tool("serve a model to OpenAI clients, or as an engine or teacher of a run", "ramet.cli.serve"),
+    "check": Tool("try an RL or SFT config on one small batch, before a long run", "ramet.check.command"),
+    "export": Tool("write a checkpoint as a plain model or a LoRA adapter", "ramet.cli.export"),
+    "dashboard": Tool("show the runs under a folder in a browser", "ramet.cli.dashboard"),
 }
-"""Commands that write no run directory. Each is a module beside this one, with a `main(arguments)`."""
 SWITCHES = {
     "--dry-run": "check the config, offline, and run nothing",
     "--resume": "[STEP | PATH] go on from the latest checkpoint, that step's or another run's, or finish an eval",
@@ -38,7 +44,7 @@ SWITCHES = {
 
 
 def main() -> NoReturn:
-    gc.freeze()  # what is imported stays, so no collection need walk it, not even the one at exit
+    gc.freeze()  # The modules imported so far live for good, so no garbage collection has to walk them.
     protect_streams()
     escape_python_reports()
     try:
@@ -58,39 +64,50 @@ def main() -> NoReturn:
 
 def _dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
-        print("usage: ramet COMMAND ...\n")
-        summaries = {name: command.summary for name, command in COMMANDS.items()} | TOOLS
-        print(*(f"  {name:<11}{summary}" for name, summary in summaries.items()), sep="\n")
+        _print_commands()
         return
     name, *rest = arguments
     if name in TOOLS:
-        importlib.import_module("ramet.check.command" if name == "check" else f"ramet.cli.{name}").main(rest)
-        return
-    if arguments[:2] == ["eval", "compare"]:
+        importlib.import_module(TOOLS[name].module).main(rest)
+    elif arguments[:2] == ["eval", "compare"]:
         importlib.import_module("ramet.cli.compare").main(rest[1:])
-        return
-    if name not in COMMANDS:
+    elif name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. The commands are: {', '.join([*COMMANDS, *TOOLS])}.")
-    schema = COMMANDS[name].schema
-    if {"-h", "--help"} & set(rest):
-        print(f"usage: ramet {name} @ FILE... [--dotted.key VALUE]... [{'] ['.join(SWITCHES)}]\n")
-        print(*(f"  {switch:<12}{meaning}" for switch, meaning in SWITCHES.items()), "", format_help(schema), sep="\n")
-        return
-    resume = _take_resume(rest)
-    config = load_arguments(schema, [argument for argument in rest if argument not in SWITCHES])
-    launch(name, config, resume=resume, clean="--clean" in rest, dry_run="--dry-run" in rest)
+    elif {"-h", "--help"} & set(rest):
+        _print_help(name)
+    else:
+        resume = _pop_resume_value(rest)
+        config = load_arguments(COMMANDS[name].schema, [argument for argument in rest if argument not in SWITCHES])
+        launch(name, config, resume=resume, clean="--clean" in rest, dry_run="--dry-run" in rest)
 
 
-def _take_resume(arguments: list[str]) -> Resume:
-    """Takes its value, if it has one, out of `arguments`. Of several, the last counts."""
+def _print_commands() -> None:
+    print("usage: ramet COMMAND ...\n")
+    for name, command in COMMANDS.items():
+        print(f"  {name:<11}{command.summary}")
+    for name, tool in TOOLS.items():
+        print(f"  {name:<11}{tool.summary}")
+
+
+def _print_help(name: str) -> None:
+    print(f"usage: ramet {name} @ FILE... [--dotted.key VALUE]... [{'] ['.join(SWITCHES)}]\n")
+    for switch, meaning in SWITCHES.items():
+        print(f"  {switch:<12}{meaning}")
+    print(f"\n{format_help(COMMANDS[name].schema)}")
+
+
+def _pop_resume_value(arguments: list[str]) -> Resume:
+    """Return what `--resume` asks for, and remove its value from `arguments`. If it is given twice, the last counts."""
     resume: Resume = False
-    for place, argument in enumerate(arguments):
+    for index, argument in enumerate(arguments):
         switch, _, value = argument.partition("=")
-        if switch == "--resume":
-            arguments[place] = switch
-            if argument == switch and arguments[place + 1 :] and not arguments[place + 1].startswith(("--", "@")):
-                value = arguments.pop(place + 1)
-            resume = int(value) if value.isdecimal() else value or True
+        if switch != "--resume":
+            continue
+        arguments[index] = switch
+        following = arguments[index + 1 : index + 2]
+        if argument == switch and following and not following[0].startswith(("--", "@")):
+            value = arguments.pop(index + 1)
+        resume = int(value) if value.isdecimal() else (value or True)
     return resume
 
 
@@ -100,7 +117,11 @@ def _exit(code: int, message: str) -> NoReturn:
 
 
 def escape_python_reports() -> None:
-    """Call this once, in a process that is ramet's own."""
+    """Escape the control characters in what Python itself prints: tracebacks, warnings and stray log records.
+
+    Any of them may quote a model's output or a web page, which must not be able to drive the terminal.
+    This changes the whole interpreter, so it is only for a process that is ramet's own.
+    """
     sys.excepthook = _print_exception
     threading.excepthook = _print_thread_exception
     sys.unraisablehook = _print_ignored_exception

@@ -1,4 +1,8 @@
-"""`ramet serve`: the embedded engine behind HTTP."""
+"""`ramet serve`, which loads a model and serves it over HTTP until it is stopped.
+
+The server answers OpenAI's clients. It is also what a training run starts as an engine, and sends new weights to.
+The routes themselves are in `sample/server/`.
+"""
 
 import gc
 import logging
@@ -11,9 +15,11 @@ from pydantic import Field, model_validator
 
 from ramet.config.help import format_help
 from ramet.config.loader import load_arguments
-from ramet.config.schemas import ModelUseConfig
+from ramet.config.schemas import DEFAULT_SEQ_LEN, ModelUseConfig, frozen_session_config
+from ramet.model import model_files
 from ramet.options import with_name_as_typed
 from ramet.sample.config import API_KEY_VARIABLE, ServerConfig
+from ramet.system.concurrency import background_tasks
 from ramet.system.signals import Stop, Stopped, run_to_completion
 from ramet.web.addresses import is_loopback, listen, url_of
 from ramet.web.config import read_key
@@ -26,7 +32,9 @@ The device's thread waits this long after each tensor operation, and Python's de
 
 
 class ServeConfig(ModelUseConfig):
-    seq_len: int = Field(2048, ge=2)
+    """The config of `ramet serve`."""
+
+    seq_len: int = Field(DEFAULT_SEQ_LEN, ge=2)
     """The longest prompt and reply together, in tokens."""
     server: ServerConfig = Field(default_factory=ServerConfig)
 
@@ -36,12 +44,14 @@ class ServeConfig(ModelUseConfig):
 
     @property
     def key(self) -> str:
+        """The API key that clients must send. It is empty if there is none."""
         given = self.server.api_key
         return given.get_secret_value() if given else read_key(API_KEY_VARIABLE, API_KEY_VARIABLE)
 
     @model_validator(mode="before")
     @classmethod
     def _the_model_is_served_as_typed(cls, config: Any) -> Any:
+        """Serve the model under the name that the user typed, and not under the absolute path that it stands for."""
         if not isinstance(config, dict) or not isinstance(config.get("model"), dict):
             return config
         typed = with_name_as_typed(config["model"]).get("name")
@@ -62,39 +72,51 @@ def main(arguments: list[str]) -> None:
         return
     config = load_arguments(ServeConfig, arguments)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    listener = listen(config.server.host, config.server.port)  # a taken port is refused before the model loads
+    listener = listen(config.server.host, config.server.port)  # A taken port is refused before the model loads.
     with listener, Stop("Stopping.") as stop, suppress(Stopped):
         run_to_completion(_serve(config, listener, stop))
 
 
 async def _serve(config: ServeConfig, listener: socket.socket, stop: Stop) -> None:
-    # These bring in torch, which help and mistakes do without.
+    # These import torch, which `--help` and mistakes in the config do without.
     from ramet.model.device import Device
-    from ramet.runtime.local_model import frozen_model
+    from ramet.runtime.tokenizer import check_embedding, load_renderer
+    from ramet.runtime.worker import WorkerSpec
+    from ramet.runtime.worker_group import LocalWorkers
     from ramet.sample.server.admin_routes import UNLABELLED_VERSION
     from ramet.sample.server.app import server_app
     from ramet.sample.server.served_model import ServedModel
     from ramet.web.serving import serve_while
     from ramet.weights.receiver import WeightReceiver
 
+    name = config.model.name
+    folder = model_files.fetch(name)
+    renderer = load_renderer(name, folder, config.renderer, config.seq_len)
+    check_embedding(name, folder, renderer)
+    model_config = frozen_session_config(config, name, config.renderer)
+    spec = WorkerSpec(model_config, folder, renderer.tokenizer, renderer.stop_ids, start=None, takes_updates=True)
+
+    # A server uses a worker and an engine without a session, because its clients decide when its weights change.
     with closing(Device()) as device:
-        async with frozen_model(device, config, config.model.name, config.renderer) as model:
-            routing = model.language_model.routing
-            routing.records_routes = bool(routing.layers)
-            await model.sampler.publish(UNLABELLED_VERSION)
-            receiver = WeightReceiver(model.language_model)
-            service = ServedModel(
-                name=config.server.model_name or model.name,
-                location=model.name,
-                seq_len=config.seq_len,
-                renderer=model.renderer,
-                sampler=model.sampler,
-                scorer=model,
-                receiver=receiver,
-                image_hosts=config.server.image_hosts,
-            )
-            app = server_app(service, config.key)
-            sys.setswitchinterval(SWITCH_SECONDS)
-            gc.freeze()  # Each full collection would walk all that torch has loaded, while every client waits.
-            print(f"Serving {service.name} at {url_of(listener)}/v1", flush=True)
+        workers = LocalWorkers(device)
+        await workers.start(spec)
+        sampler = await workers.build_sampler(model_config, renderer)
+        model = workers.worker.model
+        model.routing.records_routes = bool(model.routing.layers)  # Any request may ask for its tokens' experts.
+        await sampler.publish(UNLABELLED_VERSION)
+        served = ServedModel(
+            name=config.server.model_name or name,
+            location=name,
+            seq_len=config.seq_len,
+            renderer=renderer,
+            sampler=sampler,
+            scorer=workers,
+            receiver=WeightReceiver(model),
+            image_hosts=config.server.image_hosts,
+        )
+        app = server_app(served, config.key)
+        sys.setswitchinterval(SWITCH_SECONDS)
+        gc.freeze()  # Otherwise each full collection would walk all that torch has loaded, while every client waits.
+        print(f"Serving {served.name} at {url_of(listener)}/v1", flush=True)
+        async with background_tasks(sampler.serve()):
             await serve_while(app, listener, stop.wait())

@@ -1,6 +1,7 @@
-"""The root config of each command.
+"""The root schema of each config: those of `ramet rl`, `ramet sft` and `ramet eval`, and that of a session.
 
-The root config of `ramet eval`.
+Each package declares its own table of options in its `config.py`. This module puts the tables together, and checks
+the rules that span several of them. A command's config also says which session the command runs on.
 """
 
 import os
@@ -8,7 +9,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -26,7 +27,7 @@ from ramet.checkpoint.config import CheckpointConfig
 from ramet.cluster.config import DeploymentConfig, SlurmConfig
 from ramet.data.config import DataConfig
 from ramet.model.config import ExportConfig, ModelConfig, TrainerModelConfig
-from ramet.monitor.config import ReportingConfig
+from ramet.monitor.config import ReportingConfig, WatchdogConfig
 from ramet.options import Marker, Options, with_name_as_typed
 from ramet.orchestrate.config import (
     ConcurrencyConfig,
@@ -40,23 +41,26 @@ from ramet.orchestrate.config import (
 from ramet.redaction import without_secrets
 from ramet.rundir.config import RunConfig
 from ramet.sample.config import EngineConfig, InferenceConfig
-from ramet.train.config import Objective, TrainerConfig, TrainingOptions
+from ramet.train.config import TrainerConfig, TrainingOptions
 from ramet.web.config import EndpointConfig
 from ramet.weights.config import WeightBroadcastConfig
 
+DEFAULT_SEQ_LEN = 2048
+RL_OPTIMIZER_DEFAULTS = {"lr": 1e-6, "weight_decay": 0.0}
+SFT_OPTIMIZER_DEFAULTS = {"lr": 2e-5, "weight_decay": 0.01}
 MAX_RUN_NAME_BYTES = 240
-"""File systems take 255, and a folder gets a longer name while it is being removed."""
+"""File systems allow names of 255 bytes, and a folder gets a longer name while it is being removed."""
 
 
 class ModelUseConfig(Options):
-    """Of a command that loads a model."""
+    """The options that every config which loads a model has."""
 
     model: ModelConfig
     """The model to load."""
     renderer: Annotated[RendererConfig, Marker.FIXED] = Field(default_factory=RendererConfig)
     """How messages become tokens, and tokens become replies."""
     inference: EngineConfig = Field(default_factory=EngineConfig)
-    """ramet's own sampler."""
+    """The settings of ramet's own sampler."""
 
     @property
     @abstractmethod
@@ -65,20 +69,99 @@ class ModelUseConfig(Options):
 
     @model_validator(mode="after")
     def _the_cache_holds_an_episode(self) -> Self:
-        if (cache := self.inference.kv_cache_tokens) != "auto" and cache < self.context:
+        cache = self.inference.kv_cache_tokens
+        if cache != "auto" and cache < self.context:
             raise ValueError(f"inference.kv_cache_tokens ({cache}) must hold one episode of seq_len ({self.context}).")
         return self
 
 
+class SessionWatchdogConfig(Options):
+    rank_silence: float = Field(WatchdogConfig.model_fields["rank_silence"].default, ge=3)
+    """A trainer rank counts as dead after this many seconds without a sign of life."""
+
+
+class SessionConfig(ModelUseConfig):
+    """The config of a `Session`. It has the keys of an RL config that describe the model and where it runs."""
+
+    seed: NonNegativeInt = 0
+    """The seed of a new adapter's values, and of sampling where a call gives no seed."""
+    seq_len: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its reply together. Unset, it is 2048, or the model's limit if that is lower."""
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig)
+    """The optimizer, and how the model is trained."""
+    deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
+    """The devices and nodes of the trainer and the engines."""
+    inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    """The engines that sample."""
+    weight_broadcast: WeightBroadcastConfig = Field(default_factory=WeightBroadcastConfig)
+    """How the engines get new weights."""
+    export: ExportConfig = Field(default_factory=ExportConfig)
+    """How `export` writes the model."""
+    watchdog: SessionWatchdogConfig = Field(default_factory=SessionWatchdogConfig)
+    """When a silent process counts as dead."""
+    return_sampling_masks: bool = False
+    """Engines in other processes say which tokens top-p and top-k allowed. Training on such replies needs that."""
+    max_off_policy_steps: NonNegativeInt = 0
+    """How many updates a request may stay in flight for. Under LoRA, engines keep the adapters of that many."""
+    train_template_tokens: bool = True
+    """Whether `lora.trainable_token_indices = "auto"` trains the chat template's tokens that the model never learnt."""
+
+    @property
+    def context(self) -> int:
+        return self.seq_len or DEFAULT_SEQ_LEN
+
+    @property
+    def has_engines(self) -> bool:
+        """Whether other processes do the sampling."""
+        return bool(self.deployment.num_infer_devices or self.inference.base_urls)
+
+    @property
+    def is_one_process(self) -> bool:
+        return self.deployment.ranks == 1 and not self.has_engines
+
+    @property
+    def live_versions(self) -> int:
+        """The number of versions that requests in flight may have begun on, and one more for an update under way."""
+        return self.max_off_policy_steps + 2
+
+    def fitted_to(self, model_limit: int | None) -> Self:
+        """Return this config with the default `seq_len` lowered, for a model that takes fewer tokens."""
+        if self.seq_len or not model_limit:
+            return self
+        return self.model_copy(update={"seq_len": min(DEFAULT_SEQ_LEN, model_limit)})
+
+    @model_validator(mode="after")
+    def _the_caller_chooses_loss_and_rate(self) -> Self:
+        if "loss" in self.trainer.model_fields_set:
+            raise ValueError("A session has no trainer.loss. Pass loss=ramet.TokenLoss({...}) to forward_backward.")
+        if "scheduler" in self.trainer.model_fields_set:
+            raise ValueError("A session has no trainer.scheduler. Pass each step's learning rate to optim_step.")
+        self.trainer.optim = self.trainer.optim.with_defaults(**RL_OPTIMIZER_DEFAULTS)
+        return self
+
+
+def frozen_session_config(
+    config: ModelUseConfig, name: str, renderer: RendererConfig, micro_batch_tokens: int | Literal["auto"] = "auto"
+) -> SessionConfig:
+    """Return the config of a frozen model that runs in a command's own process, with that command's limits."""
+    return SessionConfig.model_construct(
+        model=ModelConfig.model_construct(name=name),
+        renderer=renderer,
+        seq_len=config.context,
+        trainer=TrainerConfig(micro_batch_tokens=micro_batch_tokens),
+        inference=InferenceConfig(kv_cache_tokens=config.inference.kv_cache_tokens),
+    )
+
+
 class CommandConfig(ReportingConfig, ModelUseConfig):
-    """Of a command that writes a run directory."""
+    """The options that every command which writes a run directory has."""
 
     output_dir: Path = Path("outputs")
     """The folder that holds run directories."""
     run: RunConfig = Field(default_factory=RunConfig)
     """The run's name."""
     seed: Annotated[NonNegativeInt, Marker.FIXED] = 0
-    """Keys all randomness."""
+    """The seed that all randomness in the run follows from."""
     models: dict[str, FrozenModelConfig] = Field(default_factory=dict)
     """Frozen models, under the names by which seats ask for them."""
 
@@ -91,7 +174,7 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
 
     @property
     def was_stored(self) -> bool:
-        """Whether this began as a run's `config.json`, which sets keys that no user sets all together."""
+        """Whether this was loaded from a run's `config.json`. That sets many keys which no user sets all together."""
         return (
             {"output_dir", "run", "seed", "models", "renderer", "heartbeat"} <= self.model_fields_set
             and {"wandb", "tensorboard", "gauge_interval"} <= self.monitors.model_fields_set
@@ -101,7 +184,7 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
     @property
     @abstractmethod
     def sources(self) -> Sequence[SourceConfig]:
-        """Every source that the command plays, for training or for evaluation."""
+        """Every source that the command runs, for training or for evaluation."""
 
     @property
     def local_frozen_models(self) -> list[str]:
@@ -110,7 +193,7 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
     @field_validator("run")
     @classmethod
     def _names_a_folder(cls, run: RunConfig, info: ValidationInfo) -> RunConfig:
-        """A run that the user has renamed may have any name that its file system allows."""
+        """Refuse a name that is not safe as a folder's. A run that exists may keep any name that it was given."""
         if run.name is None:
             return run
         folder = os.path.expanduser(os.path.join(info.data.get("output_dir", ""), run.name))
@@ -129,11 +212,13 @@ class CommandConfig(ReportingConfig, ModelUseConfig):
 
 
 class TrainingConfig(CommandConfig):
-    objective: ClassVar[Objective]
+    """The options that RL and SFT share."""
+
+    command: ClassVar[str]
     max_steps: PositiveInt | None = None
     """The run ends at this step, or after `epochs`."""
     epochs: PositiveInt | None = None
-    """Passes over the data. Unset, it is 1 without `max_steps`, and has no limit with it."""
+    """The number of passes over the data. Unset, it is 1 without `max_steps`, and has no limit with it."""
     deployment: DeploymentConfig = Field(default_factory=DeploymentConfig)
     """The devices and nodes of the trainer and the engines."""
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
@@ -141,11 +226,11 @@ class TrainingConfig(CommandConfig):
     weight_broadcast: WeightBroadcastConfig = Field(default_factory=WeightBroadcastConfig)
     """How the engines get new weights."""
     slurm: SlurmConfig | None = None
-    """Submit the run as a job."""
+    """Submit the run as a Slurm job."""
     ckpt: CheckpointConfig = Field(default_factory=CheckpointConfig)
     """When checkpoints are written, and which are kept."""
     export: ExportConfig = Field(default_factory=ExportConfig)
-    """The final model, in `model/`."""
+    """How the final model is written to `model/`."""
 
     @property
     def epoch_limit(self) -> int | None:
@@ -153,47 +238,67 @@ class TrainingConfig(CommandConfig):
 
     @property
     def samples(self) -> bool:
-        """Whether the run has a sampler at work."""
-        return self.objective == "rl" or bool(self.samplings)
+        """Whether the run samples at all. SFT does so only to evaluate."""
+        return bool(self.sources)
 
     @property
     def has_engines(self) -> bool:
-        """Whether other processes sample."""
-        return bool(self.deployment.num_infer_devices or self.inference.base_urls)
-
-    @property
-    def needs_sampling_mask(self) -> bool:
-        return False
-
-    @property
-    def live_versions(self) -> int:
-        """How many versions the requests in flight may have begun on, and one for an update under way."""
-        return 2
+        """Whether other processes do the sampling."""
+        return self.session_config().has_engines
 
     @property
     @abstractmethod
     def samplings(self) -> list[SamplingConfig]:
-        """Of every source that the policy plays."""
+        """The sampling settings of every source that the policy samples for."""
 
     @property
     @abstractmethod
-    def training(self) -> TrainingOptions: ...
+    def training(self) -> TrainingOptions:
+        """The optimizer, the schedule and the micro-batch size, wherever this kind of config keeps them."""
 
     @property
     @abstractmethod
-    def training_model(self) -> TrainerModelConfig: ...
+    def training_model(self) -> TrainerModelConfig:
+        """How the model is trained, wherever this kind of config keeps that."""
+
+    @abstractmethod
+    def session_config(self) -> SessionConfig:
+        """Return the config of the run's session. Each `auto` that depends on the kind of run is resolved in it."""
+
+    def _session_config(self, optimizer_defaults: dict[str, float], **options: Any) -> SessionConfig:
+        # Every part has been validated already, as a part of this config.
+        trainer = TrainerConfig.model_construct(
+            micro_batch_tokens=self.training.micro_batch_tokens,
+            optim=self.training.optim.with_defaults(**optimizer_defaults),
+            model=self.training_model,
+        )
+        return SessionConfig.model_construct(
+            model=self.model,
+            renderer=self.renderer,
+            seed=self.seed,
+            seq_len=self.context,
+            trainer=trainer,
+            deployment=self.deployment,
+            inference=self.inference,
+            weight_broadcast=self.weight_broadcast,
+            export=self.export,
+            watchdog=SessionWatchdogConfig(rank_silence=self.watchdog.rank_silence),
+            **options,
+        )
 
 
 class RLConfig(TrainingConfig):
-    objective = "rl"
-    seq_len: int = Field(2048, ge=2)
+    """The config of `ramet rl`."""
+
+    command = "rl"
+    seq_len: int = Field(DEFAULT_SEQ_LEN, ge=2)
     """The longest context of an episode, in tokens."""
     deterministic: bool = False
     """The same seed gives the same weights, bit for bit. Needs `orchestrator.max_off_policy_steps = 0`."""
     trainer: TrainerConfig = Field(default_factory=TrainerConfig)
     """The loss, the optimizer, and how the model is trained."""
     orchestrator: OrchestratorConfig
-    """What is played, and how episodes become batches."""
+    """The environments to train on, and how their episodes become batches."""
 
     @property
     def context(self) -> int:
@@ -201,20 +306,15 @@ class RLConfig(TrainingConfig):
 
     @property
     def sources(self) -> Sequence[SourceConfig]:
-        return [*self.orchestrator.train.source, *(self.orchestrator.eval.source if self.orchestrator.eval else [])]
+        return [*self.orchestrator.train.source, *self._eval_sources]
 
     @property
-    def needs_sampling_mask(self) -> bool:
-        return any(source.sampling.truncates for source in self.orchestrator.sampled_by_the_policy)
-
-    @property
-    def live_versions(self) -> int:
-        return self.orchestrator.max_off_policy_steps + 2
+    def _eval_sources(self) -> Sequence[SourceConfig]:
+        return self.orchestrator.eval.source if self.orchestrator.eval else []
 
     @property
     def samplings(self) -> list[SamplingConfig]:
-        held_out = self.orchestrator.eval.source if self.orchestrator.eval else []
-        return [source.sampling for source in [*self.orchestrator.sampled_by_the_policy, *held_out]]
+        return [source.sampling for source in [*self.orchestrator.sampled_by_the_policy, *self._eval_sources]]
 
     @property
     def training(self) -> TrainingOptions:
@@ -223,6 +323,15 @@ class RLConfig(TrainingConfig):
     @property
     def training_model(self) -> TrainerModelConfig:
         return self.trainer.model
+
+    def session_config(self) -> SessionConfig:
+        return self._session_config(
+            RL_OPTIMIZER_DEFAULTS,
+            return_sampling_masks=any(source.sampling.truncates for source in self.orchestrator.sampled_by_the_policy),
+            max_off_policy_steps=self.orchestrator.max_off_policy_steps,
+            # vLLM cannot load an adapter with token rows, and RL has no target that asks for a new token.
+            train_template_tokens=self.inference.vllm is None,
+        )
 
     @model_validator(mode="after")
     def _lockstep_is_synchronous(self) -> Self:
@@ -236,20 +345,24 @@ class RLConfig(TrainingConfig):
 
 
 class SFTModelConfig(TrainerModelConfig, ModelConfig):
-    pass
+    """SFT's `[model]` table, which names the model and also says how it is trained."""
 
 
 class ValidationConfig(Options):
+    """SFT's `[val]` table."""
+
     interval: PositiveInt = 100
-    """Steps between validations. There is also one before the first step, and one after the last."""
+    """The number of steps between validations. There is also one before the first step, and one after the last."""
     data: DataConfig
-    """Reads rows as `[data]` does, unless it says otherwise. Of a folder or a hub dataset, it is the held-out split."""
+    """The rows, read with the settings of `[data]` by default. A folder or a hub dataset gives its held-out split."""
     allow_overlap: bool = False
     """Accept validation rows that are training rows too."""
 
 
 class SFTConfig(TrainingOptions, TrainingConfig):
-    objective = "sft"
+    """The config of `ramet sft`."""
+
+    command = "sft"
     model: SFTModelConfig
     """The model to load, and how it is trained."""
     data: DataConfig
@@ -257,8 +370,8 @@ class SFTConfig(TrainingOptions, TrainingConfig):
     val: ValidationConfig | None = None
     """Measure the loss on held-out examples."""
     eval: OnlineEvalConfig | None = None
-    """Play environments with the model as it trains."""
-    _default_context: int = PrivateAttr(2048)
+    """Evaluate the model on environments as it trains."""
+    _default_context: int = PrivateAttr(DEFAULT_SEQ_LEN)
 
     @property
     def context(self) -> int:
@@ -285,6 +398,9 @@ class SFTConfig(TrainingOptions, TrainingConfig):
     def training_model(self) -> TrainerModelConfig:
         return self.model.with_trained_router()
 
+    def session_config(self) -> SessionConfig:
+        return self._session_config(SFT_OPTIMIZER_DEFAULTS)
+
     @model_validator(mode="after")
     def _the_policy_is_no_endpoint(self) -> Self:
         for source in self.eval.source if self.eval else ():
@@ -294,19 +410,23 @@ class SFTConfig(TrainingOptions, TrainingConfig):
     @model_validator(mode="before")
     @classmethod
     def _validation_reads_as_training_does(cls, config: Any) -> Any:
-        if not isinstance(config, dict) or not isinstance(own := (config.get("val") or {}).get("data"), dict):
+        """Give `val.data` the settings of `data` that it does not set itself."""
+        val_data = (config.get("val") or {}).get("data") if isinstance(config, dict) else None
+        if not isinstance(val_data, dict):
             return config
         shared = {"columns", "loss_mask", "seq_len", "batch_size", "drop_invalid_rows"}
-        if "splits" in own and "name" not in own:
+        if "splits" in val_data and "name" not in val_data:  # It is another split of the same dataset.
             shared |= {"name", "revision", "subsets", "files", "reader"}
         defaults = {key: value for key, value in (config.get("data") or {}).items() if key in shared}
-        return config | {"val": config["val"] | {"data": defaults | own}}
+        return config | {"val": config["val"] | {"data": defaults | val_data}}
 
 
 class EvalConfig(EvalSources, CommandConfig):
+    """The config of `ramet eval`."""
+
     client: EndpointConfig = Field(default_factory=EndpointConfig)
     """With a `base_url`, the model is asked there and not loaded here."""
-    seq_len: int = Field(2048, ge=2)
+    seq_len: int = Field(DEFAULT_SEQ_LEN, ge=2)
     """The longest context of an episode, in tokens, for a model that is loaded here."""
     concurrency: ConcurrencyConfig = Field(default_factory=ConcurrencyConfig)
     """How many episodes run at a time."""

@@ -14,7 +14,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -59,22 +59,17 @@ class OnlineEvaluator:
         interval: int,
         runner: RolloutRunner,
         monitor: Monitor,
-        publish: Callable[[int], Awaitable[None]] | None = None,
     ) -> None:
-        """`publish` gives the sampler the weights of a step. It is needed where training does not do that itself."""
         self.interval = interval
         self._sources = sources
         self._runner = runner
         self._monitor = monitor
-        self._publish = publish
         self._last_metrics: Metrics | None = None
 
     async def measure(self, step: int) -> None:
         """Run all the eval tasks, and record their episodes and scores under this step."""
         started = time.monotonic()
         self._monitor.set_activity("evaluating")
-        if self._publish:
-            await self._publish(step)
         groups = await self._run_all_tasks(step)
         seconds = time.monotonic() - started
         for source in self._sources:

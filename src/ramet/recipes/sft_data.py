@@ -1,4 +1,8 @@
-"""The training and validation rows of an SFT run, and which of them are checked before it trains."""
+"""Opens the training and validation data of an SFT run, and checks its rows before the first step.
+
+A bad row that was found only hours into a run would end it there. So every row is read first, and those that the run
+will train on are also rendered to tokens. Checkpoints record how far that check went, so a resume does not repeat it.
+"""
 
 import hashlib
 import math
@@ -11,27 +15,48 @@ from numpy.typing import NDArray
 from ramet.config.schemas import SFTConfig
 from ramet.data.sft_dataset import SFTDataset, open_sft_dataset
 from ramet.errors import UserError
+from ramet.model import model_files
 from ramet.monitor.monitor import Monitor
 from ramet.orchestrate.row_check import RowCheck, RowCheckResult, content_hashes
 from ramet.orchestrate.sft_loader import ModelLimits, SFTLoader
+from ramet.recipes.preflight import is_on_the_hub
 from ramet.system.signals import run_to_completion
 
 SAMPLE_ROWS = 1000
 """A dry run renders this many of the rows, spread evenly over the data."""
 
 
-def model_limits(config: SFTConfig, origin: Path) -> ModelLimits:
-    """Read what the model in `origin` can take, and fit the config's default context to that."""
+def model_limits(config: SFTConfig, model_folder: Path) -> ModelLimits:
+    """Return how many tokens and which ids the model in `model_folder` takes, and lower the config's default to fit."""
+    # These import torch, which `--help` and most mistakes in a config do without.
     from ramet.model import architecture
-    from ramet.model.hf import load  # brings in torch, which help and mistakes do without
+    from ramet.model.hf import load
 
-    description = load.load_config(config.model.name, origin, config.data.seq_len)
-    limits = ModelLimits(architecture.context_limit(description), architecture.vocabulary_size(description))
+    hf_config = load.load_config(config.model.name, model_folder, config.data.seq_len)
+    limits = ModelLimits(architecture.context_limit(hf_config), architecture.vocabulary_size(hf_config))
     config.fit_context_to(limits.tokens)
     return limits
 
 
+def check_sample_of_rows(config: SFTConfig, offline: bool) -> list[str]:
+    """Check as much of the data as a dry run can, and return the checks that were skipped."""
+    for name in (config.data.name, config.val.data.name if config.val else None):
+        if offline and name and is_on_the_hub(name):
+            return [f"the rows of {name}, which is on the hub"]
+    data = SFTData(config)
+    model = config.model.name
+    if not offline or model_files.local_folder(model):
+        return data.check_sample(model_files.fetch(model, weights=False))
+    cached = model_files.local_or_cached_folder(model)
+    if cached and (model_files.tokenizer_folder(cached) / "tokenizer_config.json").exists():
+        return data.check_sample(cached)
+    data.check_shapes()
+    return [f"the rows' tokens, since {model} has not been downloaded"]
+
+
 class SFTData:
+    """The datasets of one run: `train`, and `val` if the config has one."""
+
     def __init__(self, config: SFTConfig) -> None:
         self._config = config
         self.train = open_sft_dataset(config.data, config.seed)
@@ -44,10 +69,10 @@ class SFTData:
         if self._config.val and self.val and not self._config.val.data.drop_invalid_rows:
             self.val.check_shapes()
 
-    def check_sample(self, origin: Path) -> list[str]:
-        """Read every row, and render a sample for the model in `origin`. Return the checks that this leaves out."""
+    def check_sample(self, model_folder: Path) -> list[str]:
+        """Read every row, and render a sample of them for the model. Return the checks that this leaves out."""
         skipped = []
-        for check in self._checks(origin, rows_checked_before=None):
+        for check in self._checks(model_folder, rows_checked_before=None):
             wanted = np.flatnonzero(check.rendered)
             if len(wanted) > SAMPLE_ROWS:
                 check.rendered[:] = False
@@ -56,10 +81,10 @@ class SFTData:
             check.require_something_to_train(run_to_completion(check.run()))
         return skipped
 
-    async def check(self, origin: Path, earlier: dict[str, Any] | None, monitor: Monitor) -> dict[str, Any]:
+    async def check(self, model_folder: Path, earlier: dict[str, Any] | None, monitor: Monitor) -> dict[str, Any]:
         """Read every row, and render those that the run will use. Return a record of that for its checkpoints.
 
-        `earlier` is the objective's state in the checkpoint that the run resumes. What it has checked is skipped.
+        `earlier` is the recipe's state in the checkpoint that the run resumes. What it has checked is skipped.
         """
         if earlier and earlier["fingerprint"] != self.train.fingerprint:
             raise UserError(
@@ -71,15 +96,15 @@ class SFTData:
         rows_checked = record["rows"] if record.get("settings") == settings else None
         if rows_checked is not None and rows_checked >= self._rows_to_train():
             return record
-        for check in self._checks(origin, rows_checked):
-            findings = await _run_with_progress(check, monitor)
+        for check in self._checks(model_folder, rows_checked):
+            result = await _run_with_progress(check, monitor)
             if not earlier or check.key != "data":
-                check.require_something_to_train(findings)
+                check.require_something_to_train(result)
         return {"settings": settings, "rows": self._rows_to_train()}
 
-    def _checks(self, origin: Path, rows_checked_before: int | None) -> list[RowCheck]:
-        """With `rows_checked_before`, all that is left to check is the rows that a longer run now reaches."""
-        from ramet.runtime.local_model import load_renderer
+    def _checks(self, model_folder: Path, rows_checked_before: int | None) -> list[RowCheck]:
+        """Return the checks to run. After an earlier check, only the rows that a longer run now reaches are left."""
+        from ramet.runtime.tokenizer import load_renderer  # This imports torch.
 
         config = self._config
         rendered = self.train.rows_among_first(self._rows_to_train())
@@ -87,8 +112,8 @@ class SFTData:
             rendered &= ~self.train.rows_among_first(rows_checked_before)
             if not rendered.any():
                 return []
-        limits = model_limits(config, origin)
-        renderer = load_renderer(config.model.name, origin, config.renderer, config.context)
+        limits = model_limits(config, model_folder)
+        renderer = load_renderer(config.model.name, model_folder, config.renderer, config.context)
         loader = SFTLoader(config.data, self.train, renderer, limits)
         if rows_checked_before is not None:
             return [RowCheck(loader, "data", read=rendered, rendered=rendered)]
@@ -99,20 +124,21 @@ class SFTData:
         return checks
 
     def _rows_to_train(self) -> int:
-        """Count the rows that the whole run takes, with each repeat."""
+        """Count the rows that the whole run trains on. A row counts again in each epoch."""
         config = self._config
         by_steps = config.max_steps * config.data.batch_size if config.max_steps else math.inf
         by_epochs = config.epoch_limit * len(self.train) if config.epoch_limit else math.inf
         return int(min(by_steps, by_epochs))
 
     def _held_out_rows(self) -> dict[bytes, str]:
+        """Return the hashes of the validation rows, which no training row may have, each with its location."""
         val = self._config.val
         if not val or not self.val or val.allow_overlap or val.data.type == "fake":
             return {}
         return content_hashes(self.val)
 
     def _settings_hash(self) -> str:
-        """Hash all that decides whether a row passes and that a resume may change."""
+        """Hash the settings that decide whether a row passes. If a resume changes one, the rows are checked again."""
         unrelated = {"batch_size"}
         settings = [self._config.data.model_dump_json(exclude=unrelated)]
         if self._config.val and self.val:
@@ -127,20 +153,18 @@ def _every_row(dataset: SFTDataset) -> NDArray[np.bool_]:
 
 async def _run_with_progress(check: RowCheck, monitor: Monitor) -> RowCheckResult:
     def advance(rows: int) -> None:
-        monitor.set_activity(f"checking the rows of {check.key}")  # which also tells the watchdog that the run moves
+        monitor.set_activity(f"checking the rows of {check.key}")  # This also tells the watchdog of the progress.
         monitor.console.update_progress(completed=rows, total=total)
 
     total = int(check.read.sum())
     advance(0)
-    findings = await check.run(advance)
+    result = await check.run(advance)
     monitor.console.update_progress(completed=0)
-    counts = findings.counts
-    lines = [f"Checked {total:,} rows of {check.key}. The longest to be used has {findings.max_tokens:,} tokens."]
+    counts = result.counts
+    lines = [f"Checked {total:,} rows of {check.key}. The longest to be used has {result.max_tokens:,} tokens."]
     if counts["cut"]:
         lines.append(f"{check.key}.seq_len cuts {counts['cut']:,} of them.")
-    if findings.invalid_rows:
-        lines.append(
-            f"Invalid rows that are left out: {counts['invalid']:,}. The first is {findings.invalid_rows[0][1]}"
-        )
+    if result.invalid_rows:
+        lines.append(f"Invalid rows that are left out: {counts['invalid']:,}. The first is {result.invalid_rows[0][1]}")
     monitor.announce(" ".join(lines))
-    return findings
+    return result

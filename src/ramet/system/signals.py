@@ -1,4 +1,8 @@
-"""Running a command's coroutine, and stopping it on a signal at a moment when it can be saved."""
+"""Stops a command cleanly when a signal arrives, at a moment when its work can be saved.
+
+A command marks the waits that may be interrupted with `Stop.unless_stopped`. Everything else, such as an optimizer
+step or a save, runs to its end. A failure in another part of the run interrupts the command in the same way.
+"""
 
 import asyncio
 import os
@@ -15,44 +19,53 @@ from ramet.system import clock
 T = TypeVar("T")
 
 STOP_REQUESTS = signal.SIGINT, signal.SIGTERM, signal.SIGQUIT
-"""Someone asks for the end. Whoever asks twice does not want to wait."""
+"""With these signals, someone asks the command to end. Whoever asks twice does not want to wait for a save."""
 STOP_NOTICES = signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM
-"""These would end the process too. They come from a terminal, a scheduler or the kernel, which may repeat them."""
+"""These would end the process too. A terminal, a scheduler or the kernel sends them, and may do so repeatedly."""
 ECHO_SECONDS = 0.05
-"""A wrapper such as `timeout` passes one signal on twice. What arrives within this time is the same request."""
+"""A wrapper such as `timeout` passes one signal on twice. What arrives within this time counts as the same request."""
 
 
 class Stopped(Exception):
-    pass
+    """Raised at a wait that a request to stop has interrupted."""
 
 
 class Stop:
-    """The first signal interrupts the next wait that may be interrupted. A second request ends the process at once."""
+    """Handles signals for as long as it is entered.
 
-    def __init__(self, doing: str = "Saving and stopping.", last_act: Callable[[], None] = lambda: None) -> None:
+    The first signal interrupts the current or the next interruptible wait. A second request ends the process at once.
+    """
+
+    def __init__(
+        self, message: str = "Saving and stopping.", before_forced_exit: Callable[[], None] = lambda: None
+    ) -> None:
+        """`message` is printed when the first signal arrives."""
         self.requested = False
-        self._doing = doing
-        self._last_act = last_act
-        self._was_asked = False
-        self._next_ends_at_once = False
         self.failure: Exception | None = None
+        self._message = message
+        self._before_forced_exit = before_forced_exit
+        self._has_had_request = False
+        self._next_request_exits = False
         self._waiting: asyncio.Task[Any] | None = None
-        self._previous: dict[signal.Signals, Any] = {}
+        self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for kind in (*STOP_REQUESTS, *STOP_NOTICES):
-                # One that is ignored, as under `nohup`, or that the user's program handles, would not end us.
-                if kind in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(kind) == signal.SIG_DFL:
-                    self._previous[kind] = signal.signal(kind, self._on_signal)
+        if threading.current_thread() is not threading.main_thread():
+            return self  # Python lets only the main thread handle signals.
+        for kind in (*STOP_REQUESTS, *STOP_NOTICES):
+            # A signal that is ignored, as under `nohup`, or that the user's program handles, is left as it is.
+            if kind in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(kind) == signal.SIG_DFL:
+                self._previous_handlers[kind] = signal.signal(kind, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for kind, handler in self._previous.items():
+        for kind, handler in self._previous_handlers.items():
             signal.signal(kind, handler)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
-        task = self._waiting = asyncio.create_task(work)
+        """Return the result of `work`. If a stop comes first, cancel the work and raise `Stopped` or the failure."""
+        task = asyncio.create_task(work)
+        self._waiting = task
         if self.requested or self.failure:
             task.cancel()
         try:
@@ -68,58 +81,63 @@ class Stop:
             raise self.failure or Stopped from None
 
     async def wait(self) -> None:
+        """Wait until the command is stopped, and raise as `unless_stopped` does."""
         await self.unless_stopped(asyncio.Event().wait())
 
-    def fail(self, failure: Exception) -> None:
-        """From any thread: interrupt as a signal does, and raise this instead."""
-        self.failure = self.failure or failure
-        self._interrupt()
-
     def request(self) -> None:
-        """From any thread: save and stop."""
-        if not self.requested:  # A second cancellation would cut the clean-up after the first short.
+        """Ask the command to save and stop, as a signal does. Any thread may call this."""
+        if not self.requested:  # A second cancellation would cut short the clean-up after the first.
             self.requested = True
             self._interrupt()
 
+    def fail(self, failure: Exception) -> None:
+        """Interrupt the command, and have it raise this failure. Any thread may call this."""
+        self.failure = self.failure or failure
+        self._interrupt()
+
     def _on_signal(self, number: int, _frame: object) -> None:
-        if self._next_ends_at_once and number in STOP_REQUESTS:
+        if self._next_request_exits and number in STOP_REQUESTS:
             try:
-                self._last_act()
+                self._before_forced_exit()
             finally:
                 os._exit(128 + number)
-        if number in STOP_REQUESTS and not self._was_asked:
-            self._was_asked = True
+        if number in STOP_REQUESTS and not self._has_had_request:
+            self._has_had_request = True
             self.request()
-            time.sleep(ECHO_SECONDS)  # An echo runs this handler again, inside the sleep.
-            self._next_ends_at_once = True
-            _announce(f"{self._doing} A second signal stops at once.")
+            time.sleep(ECHO_SECONDS)  # An echo of the signal runs this handler again during the sleep, to no effect.
+            self._next_request_exits = True
+            _print_from_handler(f"{self._message} A second signal stops at once.")
         elif not self.requested:
             self.request()
-            _announce(self._doing)
+            _print_from_handler(self._message)
 
     def _interrupt(self) -> None:
-        if task := self._waiting:
+        task = self._waiting
+        if task:
             task.get_loop().call_soon_threadsafe(task.cancel)
 
 
-def _announce(text: str) -> None:
-    """A signal handler must not use `sys.stderr`, since it may have interrupted a write to it."""
+def _print_from_handler(text: str) -> None:
+    """Write to standard error directly. A signal may have interrupted a write to `sys.stderr`, which holds its lock."""
     with suppress(OSError):  # The terminal may be gone.
         os.write(2, f"\n{text}\n".encode())
 
 
 def leave_signals_to_the_launcher() -> None:
-    """For a process that serves a run. Slurm and `pkill` signal every process, and the launcher wants to save first."""
+    """Ignore the stop signals in a helper process. Slurm signals every process, and the launcher must save first."""
     for kind in (signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(kind, signal.SIG_IGN)
 
 
 def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on a new event loop, even where this thread already runs one, as it does in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        pass
-    else:  # a notebook, whose own loop is busy with our caller
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(clock.run, work).result()
-    return clock.run(work)
+        has_running_loop = False
+    else:
+        has_running_loop = True
+    if not has_running_loop:
+        return clock.run(work)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(clock.run, work).result()

@@ -1,4 +1,8 @@
+"""The trainer's options: the loss, the optimizer, the schedule of the learning rate, and the micro-batch size."""
+
+import inspect
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,10 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from ramet.errors import UserError
 from ramet.model.config import TrainerModelConfig
 from ramet.options import ImportPath, Marker, Options
+from ramet.system.user_code import import_object
 
-Objective = Literal["rl", "sft"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RatioLow = Annotated[float, Field(ge=0, le=1)]
 RatioHigh = Annotated[float, Field(ge=1)]
@@ -22,19 +27,19 @@ RatioHigh = Annotated[float, Field(ge=1)]
 
 class _LossOptions(Options):
     adv_tau: PositiveFloat = 1.0
-    """Scales every advantage."""
+    """Every advantage is multiplied by this."""
 
 
 class IPOConfig(_LossOptions):
     type: Literal["ipo"] = "ipo"
-    """The policy gradient, on tokens whose probability is near the sampler's. Not the preference loss."""
+    """Trains the tokens whose probability is still near the sampler's. This is not the IPO of preference training."""
     eps: PositiveFloat = 0.3
     """A token is trained while the trainer's probability is within this of the sampler's."""
 
 
 class IcePopConfig(_LossOptions):
     type: Literal["icepop"] = "icepop"
-    """The policy gradient, on tokens whose importance ratio is within bounds."""
+    """Trains the tokens whose importance ratio is within bounds, and skips the others."""
     ratio_low: RatioLow = 0.2
     """A token whose importance ratio is below this is not trained."""
     ratio_high: RatioHigh = 5.0
@@ -43,7 +48,7 @@ class IcePopConfig(_LossOptions):
 
 class PPOConfig(_LossOptions):
     type: Literal["ppo"] = "ppo"
-    """The clipped surrogate."""
+    """Uses PPO's clipped surrogate objective."""
     ratio_low: RatioLow = 0.8
     """A token's importance ratio is not pushed below this."""
     ratio_high: RatioHigh = 1.2
@@ -52,7 +57,7 @@ class PPOConfig(_LossOptions):
 
 class CISPOConfig(_LossOptions):
     type: Literal["cispo"] = "cispo"
-    """The log-probability, weighted by the advantage and a clipped importance ratio."""
+    """Weights each log-probability by its advantage and by a clipped importance ratio."""
     ratio_low: RatioLow = 0.0
     """The smallest importance weight."""
     ratio_high: RatioHigh = 5.0
@@ -61,11 +66,22 @@ class CISPOConfig(_LossOptions):
 
 class CustomLossConfig(_LossOptions):
     type: Literal["custom"] = "custom"
-    """Your own function."""
+    """Uses a function of your own."""
     import_path: ImportPath
     """A function of (log-probabilities, the sampler's log-probabilities, advantages) that gives a loss per token."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to that function."""
+    """Keyword arguments that are passed to that function."""
+
+    def load_function(self) -> Callable[..., Any]:
+        """Import the user's function, and refuse one that cannot be called with the loss's arguments."""
+        function = import_object(self.import_path)
+        arguments = ["logprobs", "sampler_logprobs", "advantages"]
+        try:
+            inspect.signature(function).bind(*arguments, **self.kwargs)
+        except (TypeError, ValueError) as error:
+            call = ", ".join([*arguments, *(f"{key}=..." for key in self.kwargs)])
+            raise UserError(f"The loss {self.import_path} must be a function that takes ({call}): {error}.") from None
+        return function
 
 
 LossConfig = IPOConfig | IcePopConfig | PPOConfig | CISPOConfig | CustomLossConfig
@@ -75,15 +91,14 @@ class _OptimizerOptions(Options):
     lr: NonNegativeFloat | Literal["auto"] = "auto"
     """The learning rate, at the schedule's peak. `auto` is 1e-6 for RL and 2e-5 for SFT."""
     weight_decay: NonNegativeFloat | Literal["auto"] = "auto"
-    """`auto` is 0 for RL and 0.01 for SFT."""
+    """The decoupled weight decay. `auto` is 0 for RL and 0.01 for SFT."""
     max_norm: Annotated[float, Field(allow_inf_nan=True)] | None = 1.0
     """The gradient is clipped to this norm. None, 0, inf and negative values all mean no clipping."""
 
-    def lr_for(self, objective: Objective) -> float:
-        return {"rl": 1e-6, "sft": 2e-5}[objective] if self.lr == "auto" else self.lr
-
-    def weight_decay_for(self, objective: Objective) -> float:
-        return {"rl": 0.0, "sft": 0.01}[objective] if self.weight_decay == "auto" else self.weight_decay
+    def with_defaults(self, lr: float, weight_decay: float) -> Self:
+        """Return these options with each `auto` replaced by the value that is given for it."""
+        defaults = {"lr": lr, "weight_decay": weight_decay}
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) == "auto"})
 
     @field_validator("max_norm")
     @classmethod
@@ -97,9 +112,9 @@ class AdamWConfig(_OptimizerOptions):
     type: Annotated[Literal["adamw"], Marker.FIXED] = "adamw"
     """Adam with decoupled weight decay."""
     betas1: Beta = 0.9
-    """Decay of the gradient's moving average."""
+    """The decay rate of the gradient's moving average."""
     betas2: Beta = 0.999
-    """Decay of the squared gradient's moving average."""
+    """The decay rate of the squared gradient's moving average."""
 
 
 class MuonConfig(_OptimizerOptions):
@@ -108,14 +123,14 @@ class MuonConfig(_OptimizerOptions):
     mu: Beta = 0.95
     """The momentum of matrices."""
     betas1: Beta = 0.9
-    """For the weights that AdamW updates: decay of the gradient's moving average."""
+    """For the weights that AdamW updates, the decay rate of the gradient's moving average."""
     betas2: Beta = 0.95
-    """For the weights that AdamW updates: decay of the squared gradient's moving average."""
+    """For the weights that AdamW updates, the decay rate of the squared gradient's moving average."""
 
 
 class SignSGDConfig(_OptimizerOptions):
     type: Annotated[Literal["sign_sgd"], Marker.FIXED] = "sign_sgd"
-    """Steps by the gradient's sign, and keeps no state."""
+    """Steps by the sign of the gradient, and keeps no state."""
 
 
 OptimizerConfig = AdamWConfig | MuonConfig | SignSGDConfig
@@ -123,16 +138,16 @@ OptimizerConfig = AdamWConfig | MuonConfig | SignSGDConfig
 
 class _SchedulerOptions(Options):
     warmup_steps: NonNegativeInt = 10
-    """The learning rate rises in a line, and reaches its peak at this step."""
+    """The learning rate rises linearly, and reaches its peak at this step."""
     min_lr: NonNegativeFloat = 0.0
-    """Where the warm-up starts and the decay ends."""
+    """The rate at which the warm-up starts and the decay ends."""
 
 
 class ConstantSchedulerConfig(_SchedulerOptions):
     type: Literal["constant"] = "constant"
-    """The peak rate, after any warm-up."""
+    """Stays at the peak rate, after any warm-up."""
     warmup_steps: NonNegativeInt = 0
-    """The learning rate rises in a line, and reaches its peak at this step."""
+    """The learning rate rises linearly, and reaches its peak at this step."""
 
     @property
     def needs_total_steps(self) -> bool:
@@ -141,9 +156,9 @@ class ConstantSchedulerConfig(_SchedulerOptions):
 
 class LinearSchedulerConfig(_SchedulerOptions):
     type: Literal["linear"] = "linear"
-    """A warm-up, the peak rate, then a decay in a line."""
+    """Warms up, stays at the peak rate, and then decays linearly."""
     decay_steps: NonNegativeInt = 10
-    """The learning rate falls in a line over this many steps at the run's end."""
+    """The learning rate falls linearly over this many steps at the end of the run."""
 
     @property
     def needs_total_steps(self) -> bool:
@@ -152,7 +167,7 @@ class LinearSchedulerConfig(_SchedulerOptions):
 
 class CosineSchedulerConfig(_SchedulerOptions):
     type: Literal["cosine"] = "cosine"
-    """A warm-up, then half a cosine to the run's end."""
+    """Warms up, and then decays along half a cosine until the run ends."""
 
     @property
     def needs_total_steps(self) -> bool:
@@ -163,13 +178,13 @@ SchedulerConfig = ConstantSchedulerConfig | LinearSchedulerConfig | CosineSchedu
 
 
 class TrainingOptions(Options):
-    """What RL has under `[trainer]`, and SFT at its top."""
+    """The options that an RL config has under `[trainer]`, and an SFT config at its top level."""
 
     micro_batch_tokens: PositiveInt | Literal["auto"] = "auto"
-    """Forest tokens per forward pass. It sets memory, never the result. `auto`: up to 1280 on a CPU, else 8192.
+    """The most tokens in one forward pass. It decides how much memory is used, and never changes the result.
 
-    A longer sequence runs alone, so a prompt over this size is computed again for each reply. On a CPU, `auto` then
-    takes up to 1.5 times the longest sequence.
+    `auto` is up to 1280 on a CPU, and 8192 on a GPU. A longer sequence runs alone, so a prompt over this size is
+    computed again for each reply. To avoid that on a CPU, `auto` takes up to 1.5 times the longest sequence.
     """
     optim: OptimizerConfig = Field(default_factory=AdamWConfig, discriminator="type")
     """The optimizer, and gradient clipping."""
@@ -184,6 +199,8 @@ class TrainingOptions(Options):
 
 
 class TrainerConfig(TrainingOptions):
+    """The `[trainer]` table of an RL config."""
+
     loss: LossConfig = Field(default_factory=IPOConfig, discriminator="type")
     """The loss on tokens that have an advantage."""
     model: TrainerModelConfig = Field(default_factory=TrainerModelConfig)

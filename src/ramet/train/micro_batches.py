@@ -1,12 +1,14 @@
-"""Sharing a step's samples out among the ranks. Every rank works out the same plan, and takes its part.
+"""Cuts a batch into micro-batches, and deals them out to the trainer's ranks.
 
-How many tokens go through the model at a time.
+A micro-batch is one forest of tokens (see `forest.py`). The session packs a batch once with a `Packer`, and sends each
+rank only its own `RankBatch`. The ranks work in rounds, with one forest for each data-parallel rank in a round.
+The size of the micro-batches decides how much memory a pass takes, and never changes its result.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -15,113 +17,183 @@ from ramet.model.language_model import LanguageModel
 from ramet.model.moe import ROUTER_CHOOSES
 from ramet.model.parallel.mesh import Mesh
 from ramet.model.vision import TokenSpan
-from ramet.records import TARGET, Sample
+from ramet.records import TARGET, Metrics, Sample
 from ramet.train.forest import WHOLE_VOCABULARY, Forest, pack
+from ramet.train.loss_parts import count_trained_tokens, keep_trained_targets
 
+TokenBudget = int | Literal["auto"]
+"""The value of the option `micro_batch_tokens`."""
+
+CPU_BUDGET = 1280
+ACCELERATOR_BUDGET = 8192
+CPU_LONG_PATH_FACTOR = 1.5
+"""With `auto` on a CPU, a forest may grow to this many times the longest sample, to avoid repeating a long prompt."""
 PAIRS_PER_TOKEN = 16_384
-"""About how many query-key pairs cost as much as a token's pass through the linear layers."""
+"""About this many query-key pairs cost as much as one token's pass through the linear layers."""
 
-_NOTHING = np.empty(0, np.int64)
-IDLE = Forest(
-    tokens=_NOTHING,
-    positions=_NOTHING,
-    ends=_NOTHING,
-    counted=np.empty(0, bool),
+_NO_INTS = np.empty(0, np.int64)
+_EMPTY_FOREST = Forest(
+    tokens=_NO_INTS,
+    positions=_NO_INTS,
+    ends=_NO_INTS,
+    is_first_copy=np.empty(0, bool),
     routes=None,
     targets=np.empty(0, TARGET),
-    target_nodes=_NOTHING,
-    target_tokens=_NOTHING,
-    target_origins=_NOTHING,
-    target_sets=_NOTHING,
+    target_nodes=_NO_INTS,
+    target_tokens=_NO_INTS,
+    target_origins=_NO_INTS,
+    target_masks=_NO_INTS,
     sampling_masks=[WHOLE_VOCABULARY],
     spans=[],
 )
 
 
-def pack_for(samples: Sequence[Sample], budget: int, ranks: int) -> list[Forest]:
-    """In as few rounds as the budget allows, cut as evenly as fills those rounds, the costliest first."""
-    forests = pack(samples, budget, fill=ranks)
-    return sorted(forests, key=cost, reverse=True) if ranks > 1 else forests
+@dataclass(frozen=True)
+class RankBatch:
+    """One rank's share of a batch."""
+
+    forests: list[Forest]
+    rounds: int
+    """How many passes every rank must run. This rank may have one forest fewer."""
+    has_images: bool
+    """Whether any rank's forests have an image. If so, every rank must run the vision tower."""
+    token_counts: Metrics = field(default_factory=dict)
+    """The `tokens/` metrics of the whole batch, if it is to be trained on."""
+
+    def micro_batches(self, mesh: Mesh) -> Iterator[Forest]:
+        """Yield a forest for every round, even an empty one, because all ranks must run the same collectives."""
+        for forest in self.forests + [_EMPTY_FOREST] * (self.rounds - len(self.forests)):
+            yield _with_local_targets(_pad(forest, mesh.dims.cp), mesh)
 
 
-def own_forests(forests: list[Forest], mesh: Mesh) -> list[Forest]:
-    """A forest for every round, even if it is idle, since all ranks must run the same collectives."""
-    rounds = math.ceil(len(forests) / mesh.dp_size)
-    own = forests[mesh.dp_rank :: mesh.dp_size]
-    return [_own_targets(_padded(forest, mesh.dims.cp), mesh) for forest in own + [IDLE] * (rounds - len(own))]
+@dataclass(frozen=True)
+class Packer:
+    """Packs batches for one model. It holds no tensors, so it also works in a process that does not hold the model."""
 
+    budget: TokenBudget
+    shares_prefixes: bool
+    """Whether the model can run a tree. If it cannot, every path gets a forest of its own."""
+    device_type: str
+    dp_size: int
+    cp_size: int
 
-def own_span(forest: Forest, mesh: Mesh) -> slice:
-    """Under context parallelism, the tokens that this rank has outside attention."""
-    size = len(forest.tokens) // mesh.dims.cp
-    return slice(mesh.cp_rank * size, (mesh.cp_rank + 1) * size)
+    @classmethod
+    def for_model(cls, model: LanguageModel, budget: TokenBudget) -> Self:
+        return cls(budget, model.shares_prefixes, model.device.type, model.mesh.dp_size, model.mesh.dims.cp)
 
+    def for_scoring(self, samples: Sequence[Sample]) -> list[RankBatch]:
+        """Return each rank's share of a forward pass over all the samples' targets."""
+        return self._deal(self._pack(samples), {})
 
-def cost(forest: Forest) -> float:
-    return len(forest.tokens) + int(forest.positions.sum()) / PAIRS_PER_TOKEN
+    def for_training(self, samples: Sequence[Sample]) -> list[RankBatch]:
+        """Return each rank's share of a forward and backward pass over the targets that the loss uses."""
+        forests = self._pack(keep_trained_targets(samples))
+        token_counts: Metrics = {
+            "tokens/flat": sum(len(sample.token_ids) for sample in samples),
+            "tokens/computed": token_count(forests),
+            "tokens/trained": count_trained_tokens(samples),
+        }
+        return self._deal(forests, token_counts)
 
+    def _pack(self, samples: Sequence[Sample]) -> list[Forest]:
+        if not self.shares_prefixes:
+            return pack_for_ranks(samples, 0, self.dp_size)
+        size = _forest_size(self.budget, self.device_type)
+        forests = pack_for_ranks(samples, size, self.dp_size)
+        if self.budget != "auto" or len(forests) <= self.dp_size:
+            return forests
 
-def _padded(forest: Forest, multiple: int) -> Forest:
-    """With tokens that are trees of their own."""
-    length = len(forest.tokens)
-    if not (extra := -length % multiple if length else multiple):
-        return forest
-    routes = forest.routes
-    return replace(
-        forest,
-        tokens=np.pad(forest.tokens, (0, extra)),
-        positions=np.pad(forest.positions, (0, extra)),
-        ends=np.concatenate([forest.ends, length + 1 + np.arange(extra)]),
-        spans=forest.spans + [TokenSpan((), 0, 1)] * extra,
-        counted=np.pad(forest.counted, (0, extra)),
-        routes=None if routes is None else np.pad(routes, [(0, extra), (0, 0), (0, 0)], constant_values=ROUTER_CHOOSES),
-    )
-
-
-def _own_targets(forest: Forest, mesh: Mesh) -> Forest:
-    span = own_span(forest, mesh)
-    own = slice(*np.searchsorted(forest.target_nodes, [span.start, span.stop]))
-    columns = "targets", "target_nodes", "target_tokens", "target_origins", "target_sets"
-    return replace(forest, **{name: getattr(forest, name)[own] for name in columns})
-
-
-Budget = int | Literal["auto"]
-"""`micro_batch_tokens`"""
-LONG_PATH_ROOM = {"cpu": 1.5}
-"""Under `auto`, a forest may be this many times the longest path, where that spares a long prompt's repeats."""
-
-
-def forests_for(model: LanguageModel, samples: Sequence[Sample], budget: Budget) -> list[Forest]:
-    ranks = model.mesh.dp_size
-    if not model.shares_prefixes:
-        return pack_for(samples, 0, ranks)  # each path stands alone, with the samples that lie along it
-    forests = pack_for(samples, usual := _usual_size(budget, model.device), ranks)
-    if budget != "auto" or len(forests) <= ranks:
+        # From the second round on, the activations share the memory with the gradient.
+        size = int(0.9 * size)
+        forests = pack_for_ranks(samples, size, self.dp_size)
+        longest = max(len(sample.token_ids) for sample in samples)
+        larger_size = _size_for_long_path(longest, self.device_type)
+        if larger_size > size:
+            larger_forests = pack_for_ranks(samples, larger_size, self.dp_size)
+            if token_count(larger_forests) < 0.75 * token_count(forests):
+                return larger_forests
         return forests
-    # Every forest but the first shares the memory with the gradient.
-    forests = pack_for(samples, reduced := int(0.9 * usual), ranks)
-    if (room := _room_around(max(len(sample.token_ids) for sample in samples), model.device)) > reduced:
-        larger = pack_for(samples, room, ranks)
-        if token_count(larger) < 0.75 * token_count(forests):
-            return larger
+
+    def _deal(self, forests: list[Forest], token_counts: Metrics) -> list[RankBatch]:
+        rounds = math.ceil(len(forests) / self.dp_size)
+        has_images = any(forest.has_images for forest in forests)
+        batches = []
+        for dp_rank in range(self.dp_size):
+            batch = RankBatch(forests[dp_rank :: self.dp_size], rounds, has_images, token_counts)
+            batches += [batch] * self.cp_size  # The ranks of a context-parallel group work on the same forests.
+        return batches
+
+
+def pack_for_ranks(samples: Sequence[Sample], budget: int, ranks: int) -> list[Forest]:
+    """Pack the samples into as few rounds as the budget allows, with forests of similar cost in each round."""
+    forests = pack(samples, budget, multiple=ranks)
+    if ranks > 1:
+        forests.sort(key=forest_cost, reverse=True)
     return forests
 
 
-def largest_forest(budget: Budget, device: torch.device, sequences: int, length: int) -> int:
-    """In tokens, for that many sequences of up to that length. One that is over the budget runs alone."""
-    room = _room_around(length, device) if budget == "auto" else 0
-    return min(max(length, room, _usual_size(budget, device)), sequences * length)
+def forest_cost(forest: Forest) -> float:
+    """Estimate the time of a pass over the forest, in units of one token's time without attention."""
+    return len(forest.tokens) + int(forest.positions.sum()) / PAIRS_PER_TOKEN
 
 
 def token_count(forests: Sequence[Forest]) -> int:
     return sum(len(forest.tokens) for forest in forests)
 
 
-def _usual_size(budget: Budget, device: torch.device) -> int:
+def largest_forest(budget: TokenBudget, device: torch.device, sequences: int, length: int) -> int:
+    """Return the most tokens that a forest can have, in a batch of that many sequences of up to that length."""
+    sizes = [length, _forest_size(budget, device.type)]  # A sequence that is over the budget still runs whole.
+    if budget == "auto":
+        sizes.append(_size_for_long_path(length, device.type))
+    return min(max(sizes), sequences * length)
+
+
+def local_nodes(forest: Forest, mesh: Mesh) -> slice:
+    """Return the nodes that this rank holds outside attention. Without context parallelism, that is all of them."""
+    size = len(forest.tokens) // mesh.dims.cp
+    return slice(mesh.cp_rank * size, (mesh.cp_rank + 1) * size)
+
+
+def _forest_size(budget: TokenBudget, device_type: str) -> int:
     if budget != "auto":
         return budget
-    return 1280 if device.type == "cpu" else 8192
+    return CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET
 
 
-def _room_around(path: int, device: torch.device) -> int:
-    return int(LONG_PATH_ROOM.get(device.type, 0) * path)
+def _size_for_long_path(length: int, device_type: str) -> int:
+    return int(CPU_LONG_PATH_FACTOR * length) if device_type == "cpu" else 0
+
+
+def _pad(forest: Forest, multiple: int) -> Forest:
+    """Pad the forest to a positive multiple of that many nodes. Each padding token is a tree of its own."""
+    length = len(forest.tokens)
+    padding = -length % multiple if length else multiple
+    if not padding:
+        return forest
+    routes = forest.routes
+    if routes is not None:
+        routes = np.pad(routes, [(0, padding), (0, 0), (0, 0)], constant_values=ROUTER_CHOOSES)
+    return replace(
+        forest,
+        tokens=np.pad(forest.tokens, (0, padding)),
+        positions=np.pad(forest.positions, (0, padding)),
+        ends=np.concatenate([forest.ends, length + 1 + np.arange(padding)]),
+        spans=forest.spans + [TokenSpan((), 0, 1)] * padding,
+        is_first_copy=np.pad(forest.is_first_copy, (0, padding)),
+        routes=routes,
+    )
+
+
+def _with_local_targets(forest: Forest, mesh: Mesh) -> Forest:
+    """Keep only the targets that are predicted by this rank's nodes."""
+    nodes = local_nodes(forest, mesh)
+    first, last = np.searchsorted(forest.target_nodes, [nodes.start, nodes.stop])
+    return replace(
+        forest,
+        targets=forest.targets[first:last],
+        target_nodes=forest.target_nodes[first:last],
+        target_tokens=forest.target_tokens[first:last],
+        target_origins=forest.target_origins[first:last],
+        target_masks=forest.target_masks[first:last],
+    )

@@ -1,136 +1,132 @@
-"""The one trainer. Objectives differ only in the samples that they give it.
+"""The trainer of one rank. It accumulates gradients, and steps the optimizer.
 
-On several ranks, each makes every call with the same arguments and gets the same result.
+It does not know what it is training for: RL, SFT and a user's own loop differ only in the samples and the loss.
+A session drives one trainer on each rank. All ranks make each call together, and all get the same metrics back.
 """
 
-import logging
 import math
 import time
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from ramet.errors import RunError, UserError
+from ramet.errors import RunError
 from ramet.model import tensor_store
 from ramet.model.language_model import LanguageModel
 from ramet.model.named_weights import checkpoint_weights
-from ramet.records import Metrics, Sample, StepResult
-from ramet.train.config import IPOConfig, Objective, TrainerConfig, TrainingOptions
+from ramet.records import Metrics
+from ramet.train.config import OptimizerConfig
 from ramet.train.forward import score_forest
-from ramet.train.losses import Losses, RLLoss, build_rl_loss
-from ramet.train.metrics import ExpertLoad, Utilisation
-from ramet.train.micro_batches import forests_for, own_forests, token_count
-from ramet.train.schedule import learning_rate
-from ramet.train.step_loss import StepLoss, policy_members
+from ramet.train.loss_parts import LossSpec
+from ramet.train.losses import BatchLoss
+from ramet.train.metrics import ExpertLoad, TokenStatistics, Utilisation
+from ramet.train.micro_batches import RankBatch
 from ramet.train.updater import Updater, clip_gradient
 
-logger = logging.getLogger(__name__)
 
-MAX_NON_FINITE_STREAK = 10
+class OptimResult(NamedTuple):
+    """What an optimizer step did."""
 
-
-class _DeferringLoss:
-    """Holds back an error of the user's loss until the pass ends, since the other ranks wait for this one in it."""
-
-    def __init__(self, loss: RLLoss) -> None:
-        self._loss = loss
-        self.failure: UserError | None = None
-
-    def __call__(self, logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor) -> Losses:
-        if self.failure is None:
-            try:
-                return self._loss(logprobs, sampler_logprobs, advantages)
-            except UserError as error:
-                self.failure = UserError(str(error))
-        return logprobs * 0, None
+    metrics: Metrics
+    updated: bool
+    """False if the weights are as they were, because no token was trained or the gradient was not finite."""
 
 
 class ForestTrainer:
-    def __init__(
-        self, model: LanguageModel, config: TrainingOptions, objective: Objective = "rl", offload: bool = False
-    ) -> None:
-        self.model, self.config = model, config
-        self.updater = Updater(model, config.optim, objective, offload)
-        self.parameters, self.optimizer = self.updater.parameters, self.updater.optimizer
-        self.total_steps: int | None = None
-        """The run's last step. A schedule that decays needs it before the first."""
-        self.budget = config.micro_batch_tokens
-        self._peak_lr = config.optim.lr_for(objective)
-        self._rl_loss = build_rl_loss(config.loss if isinstance(config, TrainerConfig) else IPOConfig())
-        self._utilisation, self._speed = Utilisation(model), Metrics()
-        self._non_finite_streak = 0
-        self._shards: dict[str, Tensor] | None = None
-        """This rank's weights, once FSDP has settled them. During a pass, the model shows gathered ones instead."""
+    """Trains a model on batches that have been packed into forests."""
 
-    def step(self, step: int, samples: Sequence[Sample]) -> StepResult:
-        """If this raises, `tensors` are still those of the step before, or it refuses to give them."""
-        lr = learning_rate(self.config.scheduler, self._peak_lr, step, self.total_steps)
+    def __init__(self, model: LanguageModel, optim: OptimizerConfig, offload: bool = False) -> None:
+        """With `offload`, the optimizer's state is kept in the host's memory."""
+        self.model = model
+        self.updater = Updater(model, optim, offload)
+        self._max_norm = optim.max_norm
+        self._utilisation = Utilisation(model)
+        self._has_gradient = False
+        self._shards: dict[str, Tensor] | None = None
+        """This rank's part of each weight. A pass that fails can leave the model showing gathered weights instead."""
+
+    def forward_backward(self, batch: RankBatch, spec: LossSpec) -> Metrics:
+        """Add the gradient of the batch's loss to the gradient so far, and return the batch's metrics.
+
+        If this fails, part of the batch may have been added already, so the whole gradient is discarded.
+        """
         try:
-            metrics = self.backward(samples)
-            norm = clip_gradient(list(self.updater.gradients().values()), self.config.optim.max_norm, self.model.mesh)
-            metrics |= {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped": int(not math.isfinite(norm))}
-            updated = math.isfinite(norm) and metrics["tokens/trained"] > 0
+            metrics = self._run_passes(batch, spec)
+        except BaseException:
+            self.zero_grad()
+            raise
+        self._has_gradient |= batch.rounds > 0
+        if self._shards is None and self._has_gradient and self.model.mesh.dims.ranks > 1:
+            self._shards = checkpoint_weights(self.model)  # FSDP has now settled where they lie.
+        return metrics
+
+    def optim_step(self, lr: float) -> OptimResult:
+        """Clip the gradient, update the weights, and clear the gradient. A gradient that is not finite is skipped."""
+        try:
+            norm = clip_gradient(list(self.updater.gradients().values()), self._max_norm, self.model.mesh)
+            is_finite = math.isfinite(norm)
+            updated = is_finite and self._has_gradient
             if updated:
                 self.updater.step(lr)
-                self._non_finite_streak = 0
         finally:
-            self.updater.clear_gradients()
-        if self._shards is None and self.model.mesh.dims.ranks > 1:
-            self._shards = checkpoint_weights(self.model)
-        if not math.isfinite(norm):
-            self._count_non_finite(step)
-        return StepResult(metrics, updated, self._speed)
+            self.zero_grad()
+        return OptimResult({"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped": int(not is_finite)}, updated)
 
-    def backward(self, samples: Sequence[Sample]) -> Metrics:
-        """Add the gradient of the samples' loss to the parameters."""
-        mesh = self.model.mesh
-        rl_loss = _DeferringLoss(self._rl_loss)
-        loss = StepLoss(rl_loss if mesh.dims.ranks > 1 else self._rl_loss, samples)
-        load = ExpertLoad(self.model)
-        started, forests = time.perf_counter(), forests_for(self.model, loss.samples, self.budget)
-        has_images = any(forest.has_images for forest in forests)
-        sums: Metrics = defaultdict(float)
-        for forest in own_forests(forests, mesh):
-            scores = score_forest(self.model, forest, loss.on(forest.targets, self.model.device), has_images)
-            load.add(forest)
-            scores.loss.backward()
-            log_ratios = (scores.logprobs.cpu().double().numpy() - forest.targets["logprob"])[
-                policy_members(forest.targets)
-            ]
-            sums["entropy/mean"] += float(scores.entropies.sum()) / loss.scored_tokens
-            if loss.sampled_tokens:
-                sums["mismatch_kl/mean"] += float((np.expm1(log_ratios) - log_ratios).sum()) / loss.sampled_tokens
-        self._speed = self._utilisation.metrics(forests, time.perf_counter() - started)
-        metrics: Metrics = defaultdict(float)
-        for of_rank, failure in mesh.all_gather_object((dict(sums) | loss.metrics(), rl_loss.failure)):
-            if failure:
-                raise failure
-            for key, value in of_rank.items():
-                metrics[key] += value
-        return {
-            "tokens/flat": sum(len(sample.token_ids) for sample in samples),
-            "tokens/computed": token_count(forests),
-            "tokens/trained": loss.trained_tokens,
-            **metrics,
-            **load.metrics(),
-        }
+    def zero_grad(self) -> None:
+        self.updater.clear_gradients()
+        self._has_gradient = False
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds. They are the live ones."""
+        """Return the weights and the optimizer's state under their keys in a checkpoint. They are not copies."""
         if self.updater.is_half_done:
             raise RunError("The optimizer failed during its update, so the weights are those of no step.")
-        return (self._shards or checkpoint_weights(self.model)) | self.updater.state()
+        weights = self._shards or checkpoint_weights(self.model)
+        return weights | self.updater.state()
 
     def load(self, checkpoint: Path) -> None:
-        """Weights and optimizer state, whatever layout wrote them. The optimizer's settings stay the config's."""
+        """Replace the weights and the optimizer's state, and clear the gradient. Any number of ranks may have saved."""
+        self.zero_grad()
+        self.updater.is_half_done = True
         tensor_store.load_into(checkpoint, checkpoint_weights(self.model))
         self.updater.load(checkpoint)
+        self.updater.is_half_done = False
 
-    def _count_non_finite(self, step: int) -> None:
-        self._non_finite_streak += 1
-        if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
-            raise RunError(f"The gradient was not finite at {MAX_NON_FINITE_STREAK} steps in a row, up to step {step}.")
-        logger.warning("Step %d is skipped: its gradient is not finite.", step)
+    def _run_passes(self, batch: RankBatch, spec: LossSpec) -> Metrics:
+        mesh = self.model.mesh
+        loss = BatchLoss(spec, defer_errors=mesh.dims.ranks > 1)
+        statistics = TokenStatistics()
+        expert_load = ExpertLoad(self.model)
+
+        started = time.perf_counter()
+        for forest in batch.micro_batches(mesh):
+            chunk_loss = loss.for_targets(forest.targets, self.model.device)
+            scores = score_forest(self.model, forest, chunk_loss, batch.has_images)
+            expert_load.add(forest)
+            scores.loss.backward()
+            statistics.add(forest.targets, scores)
+        seconds = time.perf_counter() - started
+
+        # The ranks of a context-parallel group share their forests, so only the first of them counts the work.
+        flops = self._utilisation.flops(batch.forests) if mesh.cp_rank == 0 else 0.0
+        results = mesh.all_gather_object(_RankResult(loss.metrics(), statistics, flops, loss.failure))
+
+        metrics = dict(batch.token_counts)
+        for result in results:
+            if result.failure:
+                raise result.failure
+            for key, value in result.losses.items():
+                metrics[key] = metrics.get(key, 0.0) + value
+        metrics |= TokenStatistics.means([result.statistics for result in results])
+        metrics |= expert_load.metrics()
+        total_flops = sum(result.flops for result in results)
+        return metrics | self._utilisation.metrics(total_flops, metrics["tokens/computed"], seconds)
+
+
+class _RankResult(NamedTuple):
+    """What one rank tells the others after its passes."""
+
+    losses: Metrics
+    statistics: TokenStatistics
+    flops: float
+    failure: Exception | None

@@ -18,18 +18,18 @@ from ramet.model.hf import load
 from ramet.train import forward
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
-from ramet.train.trainer import ForestTrainer
 from tests import families, tiny, vision_models
 from tests.model.test_moe import for_training, gap, sampled
 from tests.samples import random_samples
 from tests.sharded.cases import batch
 from tests.sharded.test_vision import batch as with_images
+from tests.training import StepTrainer
 
 CLUSTERS = sorted((Path(__file__).parents[3] / "examples/clusters").glob("*.toml"))
 
 
 def gradient(model, samples):
-    trainer = ForestTrainer(model, TrainerConfig(micro_batch_tokens=4096))
+    trainer = StepTrainer(model, TrainerConfig(micro_batch_tokens=4096))
     trainer.backward(samples)
     flat = torch.cat([weight.grad.flatten().cpu() for weight in trainer.parameters.values()])
     trainer.updater.clear_gradients()
@@ -188,7 +188,7 @@ def test_a_whole_step_makes_no_tensor_on_the_default_device(tmp_path, family, op
             samples = sampled(model) + (with_images(folder) if model.vision else [])
             for sample in samples:
                 sample.targets["advantage"] = sample.targets["rl_weight"] = 1
-            trainer = ForestTrainer(model, TrainerConfig(optim={"type": optimizer, "lr": 1e-3}))
+            trainer = StepTrainer(model, TrainerConfig(optim={"type": optimizer, "lr": 1e-3}))
             results.append((trainer.step(1, samples), [sample.token_ids.tolist() for sample in sampled(model)]))
     assert results[0] == results[1] and results[0][0].updated
 

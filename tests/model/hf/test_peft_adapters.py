@@ -244,7 +244,7 @@ def test_an_adapter_on_the_hub_brings_its_base_from_there(tmp_path, monkeypatch)
     hub = {"org/base": tiny.save(tmp_path / "snapshots/abc"), "org/adapter": tmp_path / "snapshots/def"}
     reference = save_peft(hub["org/base"], hub["org/adapter"])
     edit_settings(hub["org/adapter"], base_model_name_or_path="org/base")
-    monkeypatch.setattr(model_files, "snapshot", lambda name, *_: hub[name])
+    monkeypatch.setattr(model_files, "download_model_files", lambda name, *_: hub[name])
     model = for_training(model_files.fetch("org/adapter"))
     assert_same_logits(model, reference)
     assert (model.adapter.base, model.adapter.revision) == ("org/base", "abc")
@@ -292,7 +292,9 @@ def test_an_adapter_that_vllm_would_apply_only_in_part_is_named(tmp_path, family
 
 
 def test_such_an_adapter_is_not_sent_to_a_vllm_that_was_already_running(tmp_path):
-    courier = FileTransport(SimpleNamespace(vllm_refusal="It has token rows."), tmp_path, adapters_kept=2, timeout=1)
+    courier = FileTransport(
+        SimpleNamespace(info=SimpleNamespace(vllm_refusal="It has token rows.")), tmp_path, adapters_kept=2, timeout=1
+    )
     member = SimpleNamespace(server_info=SimpleNamespace(is_vllm=True), client=SimpleNamespace(url="engine"))
     with pytest.raises(RunError, match=r"engine is vLLM\. It has token rows"):
         asyncio.run(courier.transfer([member]).__aenter__())

@@ -11,7 +11,7 @@ import ramet
 from ramet.chat.config import RendererConfig
 from ramet.cli import export as command
 from ramet.model.hf import export
-from ramet.runtime.local_model import load_renderer
+from ramet.runtime.tokenizer import load_renderer
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.model.hf.source_models import edit_json, published, read_json
@@ -114,8 +114,8 @@ def test_the_end_of_turn_of_a_new_template_becomes_the_eos(origin, tmp_path):
 
 
 def test_a_run_and_its_checkpoint_export_the_same_files_after_the_source_is_gone(origin, tmp_path, monkeypatch):
-    kept, step = shutil.copytree(origin, tmp_path / "kept"), ForestTrainer.step
-    monkeypatch.setattr(ForestTrainer, "step", lambda *arguments: (shutil.rmtree(origin), step(*arguments))[1])
+    kept, step = shutil.copytree(origin, tmp_path / "kept"), ForestTrainer.optim_step
+    monkeypatch.setattr(ForestTrainer, "optim_step", lambda *arguments: (shutil.rmtree(origin), step(*arguments))[1])
     config = {
         "output_dir": str(tmp_path),
         "max_steps": 1,

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import ramet
-from ramet.orchestrate.rollout_buffer import RolloutBuffer
+from ramet.orchestrate.rollout_buffer import GroupQueue
 from tests import tiny
 from tests.runs import lines, rl_config, source, status, steps
 from tests.servers import KEY, serving, until
@@ -84,7 +84,7 @@ def test_a_sharded_moe_replays_the_routes_of_two_engines_and_resumes_on_the_othe
 def test_no_token_is_staler_than_the_bound(server, model_folder, tmp_path, on_server, monkeypatch, bound):
     # A run decides from its idle times how far to sample ahead. Here it always goes as far as it may.
     as_far_as_allowed = property(lambda buffer: bound, lambda buffer, value: None)
-    monkeypatch.setattr(RolloutBuffer, "batches_ahead", as_far_as_allowed, raising=False)
+    monkeypatch.setattr(GroupQueue, "batches_ahead", as_far_as_allowed, raising=False)
     arguments = {"server_url": str(server.base_url).rstrip("/"), "key": KEY, "version": bound}
     sources = [{"name": "straggler", "env": {"id": STRAGGLER, "args": arguments, "workers": 1}}]
     orchestrator = {"max_off_policy_steps": bound}

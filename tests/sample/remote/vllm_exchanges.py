@@ -65,13 +65,13 @@ def versions(folder, kind):
 
 
 async def converse(site, folder, kind):
-    async def write_weights(target):
+    async def write_weights(_method, target):
         if kind == "lora":
             shutil.copytree(folder / target.name, target)
         else:
             WeightSender(tiny.ramet_model(folder / target.name)).write(target)
 
-    trainer = SimpleNamespace(write_weights=write_weights, vllm_refusal=None)
+    trainer = SimpleNamespace(call=write_weights, info=SimpleNamespace(vllm_refusal=None))
     courier = FileTransport(trainer, folder / "sent", 2 * (kind == "lora"), 600)
     with mock.patch("secrets.token_hex", lambda _: "salt"):
         async with aclosing(EngineClient("", Credentials("key"), 600, proxies=False)) as client:
@@ -109,7 +109,7 @@ def record(folder, kind):
     versions(folder, kind)
     config = rl_config(folder / "base", folder, inference=inference())
     config["trainer"]["model"] = {"lora": {"rank": 4} if kind == "lora" else None}
-    command = engine_command(load_dict(RLConfig, config), folder / "base", Node().address, "key")
+    command = engine_command(load_dict(RLConfig, config).session_config(), folder / "base", Node().address, "key")
     site = EngineProcess(
         0, Node().address, partial(SupervisedProcess, Node(), Placement(0, range(1), 1), *command, folder / "log")
     )
