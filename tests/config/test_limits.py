@@ -9,7 +9,7 @@ import ramet
 from ramet.cli.serve import ServeConfig
 from ramet.config.loader import load_arguments, load_dict
 from ramet.config.schemas import EvalConfig, RLConfig, SFTConfig
-from ramet.recipes import preflight
+from ramet.runtime import preflight
 from tests.runs import rl_config, source
 
 SOURCES = json.dumps([{"name": "s", "env": {"id": "module:env"}}])
