@@ -1,6 +1,5 @@
 """`ramet export`: which checkpoint it takes, what it writes, and which mistakes it refuses."""
 
-import asyncio
 import shutil
 import subprocess
 import sys
@@ -11,8 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from ramet.checkpoint.config import CheckpointConfig
-from ramet.checkpoint.manager import CheckpointManager
+from ramet.checkpoint.folder import manifest, write_state
 from ramet.cli.export import main
 from ramet.errors import UserError
 from tests import tiny
@@ -21,13 +19,9 @@ from tests.model.lora.adapter_helpers import LORA, adapted, assert_same_logits, 
 
 def save_step(run, step, model, origin):
     """Save the model as a checkpoint in the run directory, and return its folder."""
-
-    async def write(folder, copied):
-        write_checkpoint(model, origin, folder, frozenset({7}))
-        return {}
-
-    asyncio.run(CheckpointManager(run, CheckpointConfig(), write).save(step, dict))
-    return run / "checkpoints" / f"step_{step}"
+    folder = write_checkpoint(model, origin, run / "checkpoints" / f"step_{step}", frozenset({7}))
+    write_state(folder, {"step": step} | manifest(folder, {}))
+    return folder
 
 
 def export(*arguments):
