@@ -1,4 +1,11 @@
-"""Making checkpoints: when one is due, writing it beside the training, and which are kept."""
+"""A training run's policy for checkpoints: when one is due, what happens when a save fails, and which are kept.
+
+The training loop asks `CheckpointManager.is_due` after each step, and then calls `save_in_background`. It calls `save`
+when the run ends. The writing itself is left to the function that the manager is given.
+
+A checkpoint is *timed* if it was due only to `ckpt.interval_minutes`. Those exist just to recover from a crash, so by
+default only the last few are kept. `state.json` records this under the key `timed`.
+"""
 
 import asyncio
 import json
@@ -26,121 +33,145 @@ from ramet.system import clock
 logger = logging.getLogger(__name__)
 
 MAX_FAILURES = 3
-"""In a row, of saves in the background. Ending at the first would lose steps that the next may still save."""
+"""A run ends when this many background saves fail in a row. A single failure may be a passing one."""
+
+GetState = Callable[[], CheckpointState]
+"""Returns what a resume needs besides the tensors. It is called as the save begins, and its failure fails the save."""
 
 
 class SaveFunction(Protocol):
-    """Writes one whole checkpoint, as `AsyncSession.save` does."""
+    """Writes one whole checkpoint to `path`, as `AsyncSession.save` does.
+
+    It calls `on_copied` once it has its own copy of the tensors, so that training can go on while it writes.
+    """
 
     async def __call__(
         self, path: Path, state: CheckpointState, *, on_copied: Callable[[], None] | None = None
     ) -> None: ...
 
 
+class _NotWritten(RunError):
+    """A save failed for want of disk or memory, or on an I/O error. A later save may still succeed."""
+
+
 class CheckpointManager:
-    """One is written at a time. It gets its name only when the trainer's part and the orchestrator's are on disk."""
+    """Writes the checkpoints of the run directory `run`, one at a time, and removes old ones."""
 
     def __init__(self, run: Path, config: CheckpointConfig, save: SaveFunction) -> None:
-        self._run, self._config, self._save_checkpoint = run, config, save
-        self._last_time, self._failures = clock.now(), 0
-        self._writing: asyncio.Task[None] | None = None
+        self._run = run
+        self._config = config
+        self._save_checkpoint = save
+        self._last_save_started = clock.now()
+        self._failures_in_a_row = 0
+        self._background_save: asyncio.Task[None] | None = None
 
     def is_due(self, step: int) -> bool:
-        steps = self._config.interval
-        return bool(steps and step % steps == 0) or self.seconds_until_due <= 0
+        """Return whether this step should be saved, either by its number or by the time since the last save."""
+        return self._is_due_by_step(step) or self.seconds_until_due <= 0
 
     @property
     def seconds_until_due(self) -> float:
-        return self._last_time + 60 * (self._config.interval_minutes or math.inf) - clock.now()
+        """The time until `interval_minutes` calls for a checkpoint. It is infinite if that option is off."""
+        return self._last_save_started + 60 * (self._config.interval_minutes or math.inf) - clock.now()
 
     def exists(self, step: int) -> bool:
+        """Return whether a complete checkpoint of this step is on disk."""
         return checkpoint_path(self._run, step).exists()
 
-    async def save(self, step: int, state: Callable[[], CheckpointState]) -> None:
-        with suppress(_NotWritten):  # there may be room by now
+    async def save(self, step: int, state: GetState) -> None:
+        """Save a step, and return when it is on disk. Raises `RunError` if it cannot be written."""
+        with suppress(_NotWritten):  # Even if the background save has failed, the disk may have room by now.
             await self.wait_for_save()
-        await self._save(step, lambda: state() | {"timed": False}, None)
+        await self._save(step, state, timed=False, on_copied=None)
 
-    async def save_in_background(self, step: int, state: Callable[[], CheckpointState]) -> None:
-        """Returns once the run may move on from this step."""
+    async def save_in_background(self, step: int, state: GetState) -> None:
+        """Start saving a step, and return as soon as training may change the weights again."""
         await self.wait_for_save()
         copied = asyncio.Event()
-        timed = not (self._config.interval and step % self._config.interval == 0)
-        self._writing = asyncio.create_task(self._save_or_warn(step, lambda: state() | {"timed": timed}, copied))
+        self._background_save = asyncio.create_task(self._save_or_warn(step, state, copied))
         await copied.wait()
 
+    async def wait_for_save(self) -> None:
+        """Wait for the background save, if there is one. If its failure has to end the run, raise that."""
+        if self._background_save:
+            await asyncio.wait([self._background_save])  # Unlike a plain await, this lets it go on if we are cancelled.
+            finished_save = self._background_save
+            self._background_save = None
+            finished_save.result()
+
     async def raise_if_given_up(self) -> None:
-        if self._writing and self._writing.done():
+        """Raise the failure of a finished background save, if it has to end the run. This never waits for a save."""
+        if self._background_save and self._background_save.done():
             await self.wait_for_save()
 
-    async def wait_for_save(self) -> None:
-        """Wait for the one that is being written."""
-        if self._writing:
-            await asyncio.wait([self._writing])  # If we are cancelled, it goes on.
-            writing = self._writing
-            self._writing = None
-            writing.result()
+    def _is_due_by_step(self, step: int) -> bool:
+        return self._config.interval is not None and step % self._config.interval == 0
 
-    async def _save_or_warn(self, step: int, state: Callable[[], CheckpointState], copied: asyncio.Event) -> None:
+    async def _save_or_warn(self, step: int, get_state: GetState, copied: asyncio.Event) -> None:
         try:
-            await self._save(step, state, copied.set)
-            self._failures = 0
+            await self._save(step, get_state, timed=not self._is_due_by_step(step), on_copied=copied.set)
+            self._failures_in_a_row = 0
         except _NotWritten as failure:
-            self._failures += 1
-            if self._failures >= MAX_FAILURES:
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= MAX_FAILURES:
                 raise
             logger.warning("%s The run goes on, and ends if %d saves in a row fail.", failure, MAX_FAILURES)
         finally:
-            copied.set()
+            copied.set()  # The loop must not wait for a copy that will never be made.
 
-    async def _save(
-        self, step: int, take_state: Callable[[], CheckpointState], copied: Callable[[], None] | None
-    ) -> None:
+    async def _save(self, step: int, get_state: GetState, timed: bool, on_copied: Callable[[], None] | None) -> None:
         folder = checkpoint_path(self._run, step)
-        self._last_time = clock.now()
+        self._last_save_started = clock.now()
         try:
-            state = json.loads(json.dumps({"step": step} | take_state()))  # a copy, as the run moves on
-            if folder.exists():  # the same weights, though an evaluation may have come since
+            # The round trip makes a deep copy, since the run moves on while the checkpoint is written.
+            state = json.loads(json.dumps({"step": step} | get_state() | {"timed": timed}))
+            if folder.exists():
+                # The weights are on disk already. Only the state may be newer, if an evaluation has run since.
                 earlier = read_state(folder)
-                write_state(folder, earlier | state | {"timed": state["timed"] and earlier.get("timed", False)})
+                write_state(folder, earlier | state | {"timed": timed and earlier.get("timed", False)})
                 return
-            await asyncio.to_thread(self._clear_leftovers)
-            await self._save_checkpoint(folder, state, on_copied=copied)
+            await asyncio.to_thread(self._remove_drafts)
+            await self._save_checkpoint(folder, state, on_copied=on_copied)
         except Exception as error:
-            await asyncio.to_thread(self._clear_leftovers)
-            if not (isinstance(error, OSError) or is_out_of_memory(error)):
-                raise
-            whole = [f"The latest whole one is {other}." for other in list_checkpoints(self._run).values()]
-            message = f"The checkpoint {folder} could not be written: {first_line(error)}. {''.join(whole[-1:])}"
-            raise _NotWritten(message) from None
+            await asyncio.to_thread(self._remove_drafts)
+            if isinstance(error, OSError) or is_out_of_memory(error):
+                raise self._not_written(folder, error) from None
+            raise
         logger.info("Saved %s.", folder)
-        await asyncio.to_thread(self._prune)
+        await asyncio.to_thread(self._remove_old_checkpoints)
 
-    def _clear_leftovers(self) -> None:
-        for leftover in filter(is_leftover, self._run.glob("checkpoints/.*")):
-            shutil.rmtree(leftover, ignore_errors=True)
+    def _not_written(self, folder: Path, error: Exception) -> _NotWritten:
+        message = f"The checkpoint {folder} could not be written: {first_line(error)}."
+        checkpoints = list_checkpoints(self._run)
+        if checkpoints:
+            message += f" The latest whole one is {checkpoints[max(checkpoints)]}."
+        return _NotWritten(message)
 
-    def _prune(self) -> None:
-        candidates = list_checkpoints(self._run)
-        if not self._config.keep_last:
-            candidates = {step: folder for step, folder in candidates.items() if _is_timed(folder)}
-        keep = self._config.keep_last or self._config.keep_timed
-        keep_interval = self._config.keep_interval
-        for step, folder in list(candidates.items())[: -keep if keep else 0]:
-            if not (keep_interval and step % keep_interval == 0):
-                try:
-                    remove_checkpoint(folder, self._run)
-                except OSError as error:
-                    logger.warning("The old checkpoint %s could not be removed: %s.", folder, error)
+    def _remove_drafts(self) -> None:
+        """Free the space that failed or interrupted saves and removals have left behind."""
+        for draft in filter(is_leftover, self._run.glob("checkpoints/.*")):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _remove_old_checkpoints(self) -> None:
+        """Apply `keep_last` to all checkpoints if it is set, and otherwise `keep_timed` to the timed ones."""
+        config = self._config
+        keep = config.keep_last or config.keep_timed
+        if not keep:
+            return
+        checkpoints = list_checkpoints(self._run)
+        steps = [step for step, folder in checkpoints.items() if config.keep_last or _is_timed(folder)]
+        for step in steps[:-keep]:
+            if config.keep_interval and step % config.keep_interval == 0:
+                continue
+            try:
+                remove_checkpoint(checkpoints[step], self._run)
+            except OSError as error:
+                logger.warning("The old checkpoint %s could not be removed: %s.", checkpoints[step], error)
 
 
 def _is_timed(checkpoint: Path) -> bool:
-    """Return whether only the clock called for this checkpoint. A damaged one is left for the user to see."""
+    """Return whether a checkpoint is timed. A damaged one does not count, and so is left for the user to see."""
     try:
         return read_state(checkpoint).get("timed", False)
     except UserError:
         return False
-
-
-class _NotWritten(RunError):
-    pass
