@@ -16,7 +16,7 @@ from ramet.model import language_model, packed_weights
 from ramet.model.attention import forest_attention
 from ramet.model.config import TrainerModelConfig
 from ramet.model.hf import load
-from ramet.model.lora import inject
+from ramet.model.lora.layers import LoraLinear
 from ramet.model.parallel.dims import ParallelDims
 from ramet.records import TARGET, Request, Sample
 from ramet.sample.config import EngineConfig
@@ -31,8 +31,12 @@ from tests.env.test_agents import force_draws
 from tests.runs import rl_config, source
 from tests.training import StepTrainer
 
-SAMPLER, FOREST, LAYOUT = "sampler against trainer", "forest against sequences", "layout against one rank"
-FAILED, REWARDS, CUT_OFF = "episodes failed (mine)", "rewards vary (mine)", "replies cut off (mine)"
+SAMPLER = "sampler against trainer"
+FOREST = "forest against sequences"
+LAYOUT = "layout against one rank"
+FAILED = "episodes failed (mine)"
+REWARDS = "rewards vary (mine)"
+CUT_OFF = "replies cut off (mine)"
 LORA = "--trainer.model.lora.rank", "4"
 ENVIRONMENT = """
 import string
@@ -53,8 +57,11 @@ def env(stops=True, constant=False, failing=()):
 
 @pytest.fixture
 def rl(tiny_folder, tmp_path):
+    """Return a function that builds an RL config on `ENVIRONMENT`, which gets the keywords as its arguments."""
+
     def config(family="llama", **args):
-        (file := tmp_path / "mine.py").write_text(ENVIRONMENT)
+        file = tmp_path / "mine.py"
+        file.write_text(ENVIRONMENT)
         mine = {"name": "mine", "env": {"id": f"{file}:env", "args": args, "workers": 0}}
         train = {"sampling": {"max_completion_tokens": 20, "temperature": 0.8, "top_k": 200}, "source": [mine]}
         return rl_config(tiny_folder(family), tmp_path / "outputs", orchestrator={"batch_size": 16, "train": train})
@@ -64,10 +71,13 @@ def rl(tiny_folder, tmp_path):
 
 @pytest.fixture
 def sft(tiny_folder, tmp_path):
+    """Return a function that builds an SFT config on eight good rows, and on two copies of `odd_row` if it is given."""
+
     def config(family="llama", odd_row=None):
         rows = [{"prompt": f"task {number}", "completion": "ab" * (1 + number)} for number in range(8)]
         rows += [odd_row] * 2 if odd_row else []
-        (file := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        file = tmp_path / "rows.jsonl"
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = {"name": str(file), "batch_size": 4, "seq_len": 64, "shuffle": False}
         return {"output_dir": str(tmp_path / "outputs"), "model": {"name": str(tiny_folder(family))}, "data": data}
 
@@ -75,6 +85,8 @@ def sft(tiny_folder, tmp_path):
 
 
 class Outcome:
+    """The printed report, and the names of the checks by their verdict."""
+
     def __init__(self, text):
         self.text = text
         found = re.findall(r"^(pass|fail|skipped) +(.+?): ", text, re.MULTILINE)
@@ -85,8 +97,11 @@ class Outcome:
 
 @pytest.fixture
 def run(tmp_path, capsys):
+    """Return a function that runs `ramet check` on a config, and asserts that it fails exactly when a check does."""
+
     def run_check(config, *flags):
-        (file := tmp_path / "config.json").write_text(json.dumps(config))
+        file = tmp_path / "config.json"
+        file.write_text(json.dumps(config))
         refused = None
         try:
             command.main(["@", str(file), *flags])
@@ -147,12 +162,12 @@ def keep_the_cache(monkeypatch):
 
 
 def sample_without_the_adapter(monkeypatch):
-    adapted = inject.LoraLinear.forward
+    adapted = LoraLinear.forward
 
     def forward(layer, input):
         return (packed_weights.PackedLinear.forward if torch.is_inference_mode_enabled() else adapted)(layer, input)
 
-    monkeypatch.setattr(inject.LoraLinear, "forward", forward)
+    monkeypatch.setattr(LoraLinear, "forward", forward)
 
 
 def leak_between_branches(monkeypatch):
@@ -174,6 +189,7 @@ def halve_the_gradient_of_keys(monkeypatch):
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def each_dtype(request, monkeypatch):
+    """Run the test in fp32 and again in bf16, where the tolerances are wider."""
     monkeypatch.setattr(language_model, "compute_dtype", lambda device: request.param)
 
 
@@ -213,6 +229,21 @@ def test_a_fault_in_the_environment_fails_its_check(run, rl, args, failed, words
     assert {SAMPLER, FOREST} <= outcome.passed
 
 
+@pytest.mark.parametrize(
+    ("expression", "failed", "words"),
+    [
+        ("-advantages * logprobs", set(), "finite on 8 of 8"),
+        ("(-advantages * logprobs).mean()", {"custom loss"}, "must return one loss per token"),
+        ("(logprobs - sampler_logprobs).abs().sqrt()", {"custom loss"}, "finite on 4 of 8"),
+    ],
+)
+def test_a_custom_loss_is_called_once(run, rl, tmp_path, expression, failed, words):
+    file = tmp_path / "my_loss.py"
+    file.write_text(f"def loss(logprobs, sampler_logprobs, advantages):\n    return {expression}\n")
+    outcome = run(rl(), "--trainer.loss.type", "custom", "--trainer.loss.import_path", f"{file}:loss")
+    assert outcome.failed == failed and words in outcome.text
+
+
 def test_distillation_needs_no_rewards(run, rl, model_folder):
     config = rl(constant=True)
     config["orchestrator"]["algo"] = {"type": "sft", "teacher": {"name": str(model_folder)}}
@@ -227,7 +258,7 @@ def test_rows_that_are_too_long_fail(run, sft, fate, long_part):
     assert re.search(rf"rows {fate}: 2 of 10, 20% .* first .*rows.jsonl\D+9", outcome.text)
 
 
-def test_a_model_that_is_too_large_fails_unread_and_is_checked_shrunken(run, rl, tmp_path):
+def test_a_model_that_is_too_large_fails_without_being_loaded_and_a_shrunken_copy_is_checked(run, rl, tmp_path):
     folder = tiny.save(tmp_path / "huge")
     (folder / "model.safetensors").unlink()
     description = json.loads((folder / "config.json").read_text())
@@ -249,13 +280,18 @@ def test_a_micro_batch_that_is_too_large_fails(run, sft):
     [("llama", {}, "adamw"), ("qwen3", {"ac": {"freq": 2}}, "muon"), ("gpt_oss", {"lora": {"rank": 2}}, "sign_sgd")],
 )
 def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimizer):
-    folder, options = tiny_folder(family), TrainerModelConfig(**options)
+    folder = tiny_folder(family)
+    options = TrainerModelConfig(**options)
     config = TrainerConfig(optim={"type": optimizer})
     estimate = ModelFootprint(load.load_config("tiny", folder, 64), tiny.CPU, options)
     model = load.load_model(str(folder), folder, load.load_config("tiny", folder, 64), tiny.CPU, options)
-    trainer, targets = StepTrainer(model, config), np.zeros(1, TARGET)
-    targets["index"], targets["temperature"], targets["ce_weight"] = 200, 1, 1
-    saved, weights = {}, {weight.data_ptr() for weight in model.parameters()}
+    trainer = StepTrainer(model, config)
+    targets = np.zeros(1, TARGET)
+    targets["index"] = 200
+    targets["temperature"] = 1
+    targets["ce_weight"] = 1
+    saved = {}
+    weights = {weight.data_ptr() for weight in model.parameters()}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -275,7 +311,7 @@ def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimi
     engine = Engine(model, EngineConfig(kv_cache_tokens=64), 64, str)
     engine.add(Request([1], 1))
     engine.step()
-    assert estimate.cache_per_token == engine._runner.store.bytes_per_slot
+    assert estimate.cache_per_token == engine._runner.kv_cache.bytes_per_slot
 
 
 def test_a_healthy_layout_passes(run, rl):
@@ -299,6 +335,8 @@ def double_the_gradient_of_experts(rank):
 
 
 class FaultyRanks(Ranks):
+    """Ranks whose trainers double the gradient of every expert."""
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.call(double_the_gradient_of_experts)

@@ -1,4 +1,4 @@
-"""How many tokens a model takes, and which tokens it has rows for."""
+"""A model's context limit, the tokens that its embedding has rows for, and the rows that LoRA trains."""
 
 import pytest
 import torch
@@ -45,14 +45,15 @@ def test_the_context_limit_follows_the_rope_scaling(declared, rope, limit):
         architecture.check_config("tiny", config, limit + 1)
 
 
-def test_yarn_gives_the_stock_logits_beyond_the_declared_length(tmp_path):
+def test_yarn_gives_the_logits_of_transformers_beyond_the_declared_length(tmp_path):
     folder = tiny.save(tmp_path, "qwen3", max_position_embeddings=8, rope_parameters=YARN | {"rope_theta": 1e4})
     model = load.load_model("tiny", folder, load.load_config("tiny", folder, 32), tiny.CPU)
     assert_same_logits(model, tiny.hf_model(folder))
 
 
 def test_a_token_outside_the_embedding_is_refused_where_it_is_used(tmp_path):
-    folder, tokenizer = tiny.save(tmp_path), tiny.tokenizer()
+    folder = tiny.save(tmp_path)
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<|new|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     check_embedding("tiny", folder, load_renderer("tiny", folder, RendererConfig()))
@@ -65,6 +66,7 @@ def test_a_token_outside_the_embedding_is_refused_where_it_is_used(tmp_path):
 
 
 def token_rows(folder, lora=None, **renderer):
+    """Return the token rows that an SFT run with this `lora` table and these `renderer` settings would train."""
     table = {"model": {"name": str(folder), "lora": lora or {}}, "renderer": renderer, "data": {"type": "fake"}}
     return trainer_of_run(tiny.CPU, load_dict(SFTConfig, table), folder).model.adapter.spec.token_rows
 

@@ -1,6 +1,6 @@
-"""`ramet check`: a config's own model, and its environments or data, tried on one small batch.
+"""The entry point of `ramet check`, which tries an RL or SFT config on one small batch before a long run.
 
-`trial` has the order of the checks. Each gives findings, which `report` prints.
+This module loads the config and handles errors and log files. The checks themselves are run by `suite`.
 """
 
 import logging
@@ -9,7 +9,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from ramet.check.report import Report, Warnings
+from ramet.check.report import Report, WarningPrinter
 from ramet.config.loader import load_arguments, read_config_file, split_arguments
 from ramet.config.schemas import RLConfig, SFTConfig
 from ramet.errors import RunError, UserError
@@ -23,46 +23,51 @@ It writes no run directory, and exits with 1 if a check fails."""
 
 
 def main(arguments: list[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
+    """Run the command. Raise a `UserError` for a bad config, and a `RunError` if a check fails."""
+    if "-h" in arguments or "--help" in arguments:
         print(USAGE)
         return
-    config = _load(arguments)
-    _preflight(config)
-    from ramet.check.suite import try_out  # brings in torch, which help and mistakes do without
-
-    report, logs = Report(), Path(tempfile.mkdtemp(prefix="ramet-check-"))
-    mentioned = ""
-    warnings = Warnings()
-    logging.getLogger("ramet").addHandler(warnings)
-    try:
-        run_to_completion(try_out(config, report, logs / "check"))
-    except (UserError, RunError) as error:
-        mentioned = str(error)
-        raise
-    except Exception as error:
-        (log := logs / "check.log").write_text(traceback.format_exc(), encoding="utf-8")
-        mentioned = f"{type(error).__name__}: {error}\nThe traceback is in {log}."
-        raise RunError(mentioned) from error
-    finally:
-        logging.getLogger("ramet").removeHandler(warnings)
-        if str(logs) not in "".join([mentioned, *warnings.messages, *map(str, report.findings)]):
-            shutil.rmtree(logs)
-    report.conclude()
-
-
-def _load(arguments: list[str]) -> RLConfig | SFTConfig:
-    files, flags = split_arguments(arguments)
-    tables = {key for file in files for key in read_config_file(file).children()} | {flag.parts[0] for flag in flags}
-    if "orchestrator" in tables:
-        return load_arguments(RLConfig, arguments)
-    if "data" in tables:
-        return load_arguments(SFTConfig, arguments)
-    raise UserError("ramet check takes an RL config, which has [orchestrator], or an SFT config, which has [data].")
-
-
-def _preflight(config: RLConfig | SFTConfig) -> None:
-    """What the run itself would refuse."""
+    config = _load_config(arguments)
+    # Whatever the run itself would refuse is refused first.
     if isinstance(config, SFTConfig):
         sft.check(config, offline=False, thorough=True)
     else:
         rl.check(config, offline=False, thorough=True)
+
+    from ramet.check.suite import run_checks  # This imports torch, which --help and a bad config need not wait for.
+
+    report = Report()
+    log_folder = Path(tempfile.mkdtemp(prefix="ramet-check-"))
+    error_message = ""
+    warnings = WarningPrinter()
+    logging.getLogger("ramet").addHandler(warnings)
+    try:
+        run_to_completion(run_checks(config, report, log_folder / "check"))
+    except (UserError, RunError) as error:
+        error_message = str(error)
+        raise
+    except Exception as error:
+        log_file = log_folder / "check.log"
+        log_file.write_text(traceback.format_exc(), encoding="utf-8")
+        error_message = f"{type(error).__name__}: {error}\nThe traceback is in {log_file}."
+        raise RunError(error_message) from error
+    finally:
+        logging.getLogger("ramet").removeHandler(warnings)
+        # The logs are kept only if the user has been told to look at one of them.
+        shown_texts = [error_message, *warnings.messages, *map(str, report.findings)]
+        if not any(str(log_folder) in text for text in shown_texts):
+            shutil.rmtree(log_folder)
+    report.conclude()
+
+
+def _load_config(arguments: list[str]) -> RLConfig | SFTConfig:
+    """Load the arguments as an RL config or as an SFT config, depending on which top-level tables they set."""
+    files, flags = split_arguments(arguments)
+    top_level_keys = {flag.parts[0] for flag in flags}
+    for file in files:
+        top_level_keys.update(read_config_file(file).children())
+    if "orchestrator" in top_level_keys:
+        return load_arguments(RLConfig, arguments)
+    if "data" in top_level_keys:
+        return load_arguments(SFTConfig, arguments)
+    raise UserError("ramet check takes an RL config, which has [orchestrator], or an SFT config, which has [data].")

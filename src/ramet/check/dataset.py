@@ -57,7 +57,7 @@ def _show_row(loader: SFTLoader, index: int, label: str, report: Report) -> None
     if preview:
         _, pieces = preview
         text = "".join(mark_trained(piece, is_trained) for piece, is_trained in pieces).rstrip()
-        report.say(f"{label}, with the trained tokens in ⟦ ⟧:\n{text}\n")
+        report.print(f"{label}, with the trained tokens in ⟦ ⟧:\n{text}\n")
 
 
 def _check_share(problem: str, counts: Counter[str], first_location: str | None) -> Finding:

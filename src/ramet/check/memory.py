@@ -1,6 +1,6 @@
 """The memory check of `ramet check`: an estimate of a run's peak memory on one device, against what the device has.
 
-`ModelFootprint` counts the bytes of each part of one model. `Memory` adds up the parts that a config puts on a device.
+`ModelFootprint` counts the bytes of each part of one model. `MemoryEstimate` adds up what a config puts on a device.
 No weight is read, because the models are built on the meta device. So this also works for a model that is too large.
 """
 
@@ -31,7 +31,7 @@ from ramet.train.config import OptimizerConfig
 from ramet.train.micro_batches import largest_forest
 from ramet.train.optimizers import hidden_matrices
 
-NAME = "memory"
+CHECK_NAME = "memory"
 GB = 10**9
 FP32_BYTES = 4
 RUNTIME_BYTES = {"cpu": GB // 2, "cuda": 3 * GB // 2}
@@ -161,7 +161,7 @@ def _numel(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-class Memory:
+class MemoryEstimate:
     """Estimates what a config needs on one device, both for its run and for `ramet check` itself."""
 
     def __init__(self, config: RLConfig | SFTConfig, device: torch.device, longest: int) -> None:
@@ -201,7 +201,7 @@ class Memory:
         detail = f"about {needed / GB:.1f} GB on each device ({limit})\nIn GB: {breakdown}."
         largest = max(parts, key=lambda name: parts[name])
         advice = f"The largest part is the {largest}: {REMEDIES.get(largest, DEFAULT_REMEDY)}."
-        return judged(NAME, needed <= available, detail, advice)
+        return judged(CHECK_NAME, needed <= available, detail, advice)
 
     def fits_the_checks(self, sequences: int) -> bool:
         """Return whether the other checks can run on the whole model with this many sequences.

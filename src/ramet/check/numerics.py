@@ -20,7 +20,7 @@ class Tolerances(NamedTuple):
 
     mismatch_kl: float
     """The KL divergence between the sampler and the trainer."""
-    mismatch_kl_with_free_routes: float
+    mismatch_kl_without_replay: float
     """The same, for an MoE without router replay. There, rounding can send a token to another expert."""
     logprob: float
     """The mean absolute difference between log-probabilities."""
@@ -32,11 +32,9 @@ class Tolerances(NamedTuple):
 
 TOLERANCES = {
     torch.float32: Tolerances(
-        mismatch_kl=1e-7, mismatch_kl_with_free_routes=1e-4, logprob=1e-4, gradient=1e-3, norm=1e-4
+        mismatch_kl=1e-7, mismatch_kl_without_replay=1e-4, logprob=1e-4, gradient=1e-3, norm=1e-4
     ),
-    torch.bfloat16: Tolerances(
-        mismatch_kl=1e-2, mismatch_kl_with_free_routes=3e-2, logprob=0.2, gradient=0.4, norm=0.1
-    ),
+    torch.bfloat16: Tolerances(mismatch_kl=1e-2, mismatch_kl_without_replay=3e-2, logprob=0.2, gradient=0.4, norm=0.1),
 }
 """The tolerances for each compute dtype."""
 

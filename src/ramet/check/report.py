@@ -50,7 +50,7 @@ class Report:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         """Print text that is not a finding."""
         print(printable(text), flush=True)
 
@@ -58,18 +58,18 @@ class Report:
         """Record the findings, and print them."""
         for finding in findings:
             self.findings.append(finding)
-            self.say(str(finding))
+            self.print(str(finding))
 
     def conclude(self) -> None:
         """Print the summary, and raise a `RunError` that names the failed checks if there are any."""
         counts = Counter(finding.verdict for finding in self.findings)
-        self.say(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped.")
+        self.print(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped.")
         failed = [finding.name for finding in self.findings if finding.verdict == "fail"]
         if failed:
             raise RunError("; ".join(failed))
 
 
-class Warnings(logging.Handler):
+class WarningPrinter(logging.Handler):
     """Prints logged warnings to stderr. It keeps them too, since one may name a log file that must not be deleted."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Adapter folders as `model.name`, and what LoRA can train beside linear layers, against peft itself."""
+"""peft adapters as `model.name`, and adapters beyond linear layers, each compared with peft itself."""
 
 import asyncio
 import json
@@ -75,6 +75,7 @@ TIED_BY_PEFT = {
 
 
 def in_peft(base, adapter, vocabulary=None):
+    """Load the adapter with peft, on a base that is resized to `vocabulary` if that is given."""
     hf_model = tiny.hf_model(base)
     if vocabulary:
         hf_model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -82,6 +83,7 @@ def in_peft(base, adapter, vocabulary=None):
 
 
 def assert_samples_as(engine, reference, version):
+    """Publish a new version, and assert that the engine's log-probabilities are those of the reference model."""
     engine.publish(version)
     job = engine.add(Request(TOKENS.tolist(), 4, seed=0))
     while engine.busy:
@@ -97,7 +99,8 @@ def engine_of(model):
 @pytest.mark.parametrize("variant", VARIANTS | TIED_BY_PEFT)
 def test_an_adapter_gives_pefts_logits_and_is_trained_further_on_the_same_base(tmp_path, variant):
     family, settings = (VARIANTS | TIED_BY_PEFT)[variant]
-    base, adapter = save(tmp_path / "base", family), tmp_path / "adapter"
+    base = save(tmp_path / "base", family)
+    adapter = tmp_path / "adapter"
     reference = save_peft(base, adapter, **settings)
     assert tiny.relative_error(logits(reference)[:, :264], logits(tiny.hf_model(base))) > 0.01
     assert_same_logits(tiny.ramet_model(adapter), reference)
@@ -147,7 +150,8 @@ def test_a_new_adapter_agrees_with_peft_its_export_and_an_engine(tmp_path, famil
     assert_same_logits(in_peft(base, tmp_path / "export/adapter"), model)
 
     served = tiny.ramet_model(base).requires_grad_(False)
-    engine, receiver = engine_of(served), WeightReceiver(served)
+    engine = engine_of(served)
+    receiver = WeightReceiver(served)
     engine.publish(0)
     for version in (1, 2):
         write_adapter(model.adapter, gather_adapter(perturb(model)), tmp_path / "update", "float32")
@@ -162,7 +166,8 @@ def test_an_update_replaces_the_adapter_that_an_engine_was_started_with(model_fo
     second = save_peft(model_folder, tmp_path / "second", target_modules=["o_proj"])
     config = load.load_config("first", tmp_path / "first")
     served = load.load_model("first", tmp_path / "first", config, tiny.CPU, takes_updates=True).requires_grad_(False)
-    engine, receiver = engine_of(served), WeightReceiver(served)
+    engine = engine_of(served)
+    receiver = WeightReceiver(served)
     assert_samples_as(engine, first, 0)
     receiver.read_adapter(tmp_path / "second")
     assert_samples_as(engine, second, 1)
@@ -195,6 +200,7 @@ def test_an_adapter_has_its_own_tokenizer_or_else_its_bases_and_finds_a_relative
 
 
 def edit_settings(adapter, **changes):
+    """Change keys in the adapter's `adapter_config.json`."""
     (adapter / "adapter_config.json").write_text(json.dumps(model_files.read_adapter_settings(adapter) | changes))
 
 
@@ -252,7 +258,8 @@ def test_an_adapter_on_the_hub_brings_its_base_from_there(tmp_path, monkeypatch)
 
 def test_a_resumed_run_has_the_adapter_of_its_checkpoint(model_folder, tmp_path):
     checkpoint = write_checkpoint(adapted(model_folder, trainable_token_indices=ROWS), model_folder, tmp_path / "step")
-    options, config = TrainerModelConfig(lora={}), load.load_config("tiny", model_folder)
+    options = TrainerModelConfig(lora={})
+    config = load.load_config("tiny", model_folder)
     resumed = load.load_model(str(model_folder), model_folder, config, tiny.CPU, options, start=RunStart(checkpoint))
     assert resumed.adapter.spec.token_rows == {"model.embed_tokens": ROWS}
 
@@ -291,7 +298,7 @@ def test_an_adapter_that_vllm_would_apply_only_in_part_is_named(tmp_path, family
     assert refusal is None if named is None else named in refusal
 
 
-def test_such_an_adapter_is_not_sent_to_a_vllm_that_was_already_running(tmp_path):
+def test_an_adapter_that_vllm_would_apply_in_part_is_not_sent_to_a_running_vllm(tmp_path):
     courier = FileTransport(
         SimpleNamespace(info=SimpleNamespace(vllm_refusal="It has token rows.")), tmp_path, adapters_kept=2, timeout=1
     )

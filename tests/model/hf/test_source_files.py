@@ -1,4 +1,4 @@
-"""An export has its source's own files, with what training changed in every place that a reader looks."""
+"""An export has its source model's own files, with what training changed patched in wherever a reader looks."""
 
 import json
 import shutil
@@ -29,6 +29,7 @@ def origin(tmp_path):
 
 
 def exported(origin, **renderer):
+    """Export the model with an adapter under these `renderer` settings, and return the folder."""
     built = load_renderer(str(origin), origin, RendererConfig(**renderer), 64)
     folder = origin.with_name("export")
     export.export(adapted(origin), built.tokenizer, origin, folder, stop_ids=built.stop_ids)
@@ -84,7 +85,8 @@ def test_named_templates_are_kept_with_the_arguments_of_training(origin, argumen
     named = {"default": "{{ mood }}" + tiny.TEMPLATE, "tool_use": "{{ mood }}" + OTHER_TEMPLATE}
     edit_json(origin / "tokenizer_config.json", chat_template=[{"name": n, "template": t} for n, t in named.items()])
     folder = exported(origin, args=arguments)
-    before, after = AutoTokenizer.from_pretrained(origin), AutoTokenizer.from_pretrained(folder)
+    before = AutoTokenizer.from_pretrained(origin)
+    after = AutoTokenizer.from_pretrained(folder)
     listed = read_json(folder / "tokenizer_config.json")["chat_template"]
     assert {entry["name"]: entry["template"] for entry in listed} == after.chat_template
     for name in named:
@@ -93,7 +95,8 @@ def test_named_templates_are_kept_with_the_arguments_of_training(origin, argumen
 
 
 def test_a_new_eos_is_named_wherever_readers_look(origin):
-    folder, token_id = exported(origin, eos_token="user", tool_parser="hermes"), tiny.VOCABULARY - 1
+    folder = exported(origin, eos_token="user", tool_parser="hermes")
+    token_id = tiny.VOCABULARY - 1
     settings = read_json(folder / "tokenizer_config.json")
     assert settings["eos_token"] == read_json(folder / "special_tokens_map.json")["eos_token"] == "user"
     assert settings["added_tokens_decoder"][str(token_id)]["content"] == "user" and settings["tool_parser"] == "hermes"
@@ -114,7 +117,8 @@ def test_the_end_of_turn_of_a_new_template_becomes_the_eos(origin, tmp_path):
 
 
 def test_a_run_and_its_checkpoint_export_the_same_files_after_the_source_is_gone(origin, tmp_path, monkeypatch):
-    kept, step = shutil.copytree(origin, tmp_path / "kept"), ForestTrainer.optim_step
+    kept = shutil.copytree(origin, tmp_path / "kept")
+    step = ForestTrainer.optim_step
     monkeypatch.setattr(ForestTrainer, "optim_step", lambda *arguments: (shutil.rmtree(origin), step(*arguments))[1])
     config = {
         "output_dir": str(tmp_path),
@@ -133,7 +137,8 @@ def test_a_run_and_its_checkpoint_export_the_same_files_after_the_source_is_gone
 
 
 def test_an_adapter_with_more_tokens_gets_its_bases_files_with_those_added(origin, tmp_path):
-    adapter, tokenizer = tmp_path / "adapter", AutoTokenizer.from_pretrained(origin)
+    adapter = tmp_path / "adapter"
+    tokenizer = AutoTokenizer.from_pretrained(origin)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     trained = save_peft(origin, adapter, vocabulary=len(tokenizer), modules_to_save=["embed_tokens", "lm_head"])
     tokenizer.save_pretrained(adapter)
@@ -158,7 +163,7 @@ def test_an_adapter_with_another_tokenizer_keeps_it(origin, tmp_path):
 
 @pytest.fixture
 def format_1(tmp_path, monkeypatch):
-    """A stored checkpoint, whose run names its model from the folder above."""
+    """Return a stored checkpoint of format 1, in a working directory from which its run finds its source model."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
     return Path("runs/sft/checkpoints/step_2")
 
