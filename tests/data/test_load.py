@@ -1,3 +1,5 @@
+"""Opening one file: the ways in which people save the same rows, where each row is, and what is refused."""
+
 import csv
 import io
 import json
@@ -11,7 +13,7 @@ import pytest
 from pyarrow import parquet
 
 from ramet.data.load import open_rows
-from ramet.data.readers import json_scanner
+from ramet.data.readers import json_files, json_parser
 from ramet.data.values import MAX_DEPTH, MAX_ROW_SIZE
 from ramet.errors import UserError
 
@@ -46,6 +48,11 @@ SAME_ROWS = {
     "joined.jsonl": LINES.replace("\n", "\n\ufeff"),
     "array.jsonl": json.dumps(ROWS),
     "lines.json": LINES,
+    "unbroken.jsonl": LINES.replace("\n", ""),
+    "commas.jsonl": LINES.replace("\n", ",\n"),
+    "mixed.jsonl": json.dumps(ROWS[0]) + "\n" + json.dumps(ROWS[1:], indent=2),
+    "trailing comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "ctrl-z.json": json.dumps(ROWS) + "\x1a",
     "PRETTY.JSON": json.dumps(ROWS, indent=2),
     "clean.csv": table(),
     "crlf.csv": table(end="\r\n"),
@@ -90,19 +97,30 @@ def test_a_pandas_index_and_a_repeated_header_are_not_data(tmp_path):
     ("name", "lines"),
     [("blank lines.jsonl", [2, 4, 6]), ("cr.jsonl", [1, 2, 3]), ("PRETTY.JSON", [2, 6, 10]), ("title.csv", [3, 4, 6])],
 )
-def test_where_names_the_line_on_which_a_row_starts(tmp_path, name, lines):
+def test_the_location_is_the_line_on_which_a_row_starts(tmp_path, name, lines):
     path = saved(tmp_path / name, SAME_ROWS[name])
     assert [open_rows(path).location(index) for index in range(3)] == [f"{path}:{line}" for line in lines]
 
 
-@pytest.mark.parametrize("block", range(1, 12))
-def test_a_block_may_end_anywhere(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_scanner, "_BLOCK", block)
+@pytest.mark.parametrize("length", range(1, 12))
+def test_a_long_line_may_be_split_anywhere(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(json_parser, "_PIECE_LENGTH", length)
+    monkeypatch.setattr(json_files, "_MAX_JSON_LINE_LENGTH", 10 + length)
     values = [None, True, -1.5e-7, float("-inf"), "😀\\", [{}], "x" * 50]
     expected = [{"k" * (1 + index % 5): values[index % 7]} for index in range(70)]
     rows = open_rows(saved(tmp_path / "a.jsonl", "".join(json.dumps(row) + "\r\n" for row in expected)))
     assert list(rows) == expected
     assert rows.location(-1).endswith(":70")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_and_json_lines_give_exactly_the_values_that_python_wrote(tmp_path, indent):
+    values = [float("nan"), float("inf"), -0.0, 1.0, 0.1 + 0.2, 5e-324, 1e22, 10**30, -(2**63), "\0/😀", {}, [[]]]
+    rows = [{"value": value} for value in values]
+    array = open_rows(saved(tmp_path / "a.json", json.dumps(rows, indent=indent)))
+    lines = open_rows(saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows))))
+    assert repr(list(array)) == repr(list(lines)) == repr(rows)
+    assert array.fingerprint == lines.fingerprint
 
 
 BAD_FILES = {
@@ -111,7 +129,13 @@ BAD_FILES = {
     "string.jsonl": ('{"a": 1}\n\n"text"\n', ":3: a row must be a JSON object"),
     "twice.jsonl": ('{"a": 1, "a": 2}\n', ':1: the key "a" appears twice'),
     "emoji.jsonl": ('{"a": "\\ud83d"}\n', ":1: .* is half of a character"),
-    "cut.json": ('[\n{"a": 1},\n', ":3: the . of line 1 is never closed"),
+    "cut.json": ('[\n{"a": 1},\n', ":2: this row is not valid JSON: .* is never closed"),
+    "comma.json": ('[\n{"a": 1},\n{"a": 1\n"b": 2}]', ":3: this row is not valid JSON .Expecting a comma, on line 4"),
+    "commas.jsonl": ('{"a": 1}\n{"a": [1,]}\n', ":2: this row is not valid JSON .Unexpected comma"),
+    "twice.json": ('[{"a": 1},\n{"b": {"a": 1, "a": 2}}]', ':2: the key "a" appears twice'),
+    "late emoji.jsonl": ('{"a": 1}\n{"a": "\\ud83d"}\n', ":2: .* is half of a character"),
+    "digits.json": ('[{"a": ' + "9" * 5000 + "}]", ":1: a number has too many digits"),
+    "latin.json": ("[" + '{"a": 1},\n' * 5000 + '{"a": "é"}]', ", line 5001: this is not valid UTF-8"),
     "empty.jsonl": ("\n", ": there are no rows"),
     "header.csv": ("a,b\n", ": there are no rows"),
     "wide.csv": ("a,b\n1,2\n1,2,3\n", ":3: this row has 3 cell"),
@@ -132,13 +156,14 @@ def test_a_bad_file_is_refused_by_line_and_cause(tmp_path, name):
         open_rows(saved(tmp_path / name, text, "latin-1"))
 
 
+@pytest.mark.parametrize("opening", ["", "["])
 @pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 100_000])
-def test_nesting_is_limited(tmp_path, depth):
+def test_nesting_is_limited(tmp_path, depth, opening):
     def nested(levels):
         return '{"a":' + "[" * (levels - 1) + "]" * (levels - 1) + "}\n"
 
     with pytest.raises(UserError, match=r"a\.jsonl:2: the row is nested deeper than the limit of 64"):
-        open_rows(saved(tmp_path / "a.jsonl", nested(MAX_DEPTH) + nested(depth)))
+        open_rows(saved(tmp_path / "a.jsonl", opening + nested(MAX_DEPTH) + nested(depth)))
 
 
 @pytest.mark.parametrize(

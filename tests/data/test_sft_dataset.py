@@ -1,3 +1,5 @@
+"""The order of an SFT run's dataset: shuffling, mixing, fingerprints and fake data."""
+
 import json
 from collections import Counter
 
@@ -23,8 +25,8 @@ def texts(subset, size):
     return [f"{subset}{index}" for index in range(size)]
 
 
-def epoch(examples, number):
-    return [examples.at(number, position).text for position in range(len(examples))]
+def epoch(dataset, number):
+    return [dataset.at(number, position).text for position in range(len(dataset))]
 
 
 def test_each_epoch_and_seed_is_another_order_of_all_rows(opened):
@@ -36,8 +38,9 @@ def test_each_epoch_and_seed_is_another_order_of_all_rows(opened):
 
 def test_an_example_does_not_depend_on_what_was_read_before(opened):
     options = {"subsets": ["a", "b"], "probabilities": [0.3, 0.7]}
-    through, resumed = opened(**options), opened(**options)
-    expected = [epoch(through, number) for number in range(4)]
+    uninterrupted = opened(**options)
+    resumed = opened(**options)
+    expected = [epoch(uninterrupted, number) for number in range(4)]
     for number, position in [(3, 17), (0, 2), (2, 63), (3, 0)]:
         assert resumed.at(number, position).text == expected[number][position]
 
@@ -54,10 +57,10 @@ def test_an_example_does_not_depend_on_what_was_read_before(opened):
 )
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_parts_get_their_shares_and_repeat_no_row_early(opened, strategy, probabilities, counts, shuffle):
-    examples = opened(subsets=["a", "b"], probabilities=probabilities, stopping_strategy=strategy, shuffle=shuffle)
+    dataset = opened(subsets=["a", "b"], probabilities=probabilities, stopping_strategy=strategy, shuffle=shuffle)
     seen = Counter()
     for number in range(5):
-        order = epoch(examples, number)
+        order = epoch(dataset, number)
         assert Counter(text[0] for text in order) == counts
         assert {text[0] for text in order[: len(order) // 2]} == {"a", "b"}
         seen.update(order)
@@ -86,8 +89,8 @@ def test_the_fingerprint_follows_the_rows(opened, tmp_path):
 
 def test_fake_rows_are_seeded_token_ids():
     def rows(seed, number=0):
-        examples = open_sft_dataset(DataConfig(type="fake", size=6, seq_len=40), seed, vocabulary=7)
-        return [examples.at(number, position).token_ids for position in range(len(examples))]
+        dataset = open_sft_dataset(DataConfig(type="fake", size=6, seq_len=40), seed, vocabulary=7)
+        return [dataset.at(number, position).token_ids for position in range(len(dataset))]
 
     assert [len(row) for row in rows(0)] == [40] * 6
     assert {token for row in rows(0) for token in row} == set(range(7))

@@ -1,3 +1,5 @@
+"""Rows of every shape and file format become the same canonical conversation, or are refused by line and cause."""
+
 import csv
 import json
 
@@ -9,7 +11,8 @@ from ramet.data.config import DataConfig
 from ramet.data.sft_dataset import open_sft_dataset
 from ramet.errors import UserError
 
-USER, ASSISTANT = {"role": "user", "content": "Add\n\n2 2"}, {"role": "assistant", "content": "4"}
+USER = {"role": "user", "content": "Add\n\n2 2"}
+ASSISTANT = {"role": "assistant", "content": "4"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"a": {"type": "number"}}}}
 CALL = {"name": "add", "arguments": {"a": 2}}
@@ -37,8 +40,8 @@ def read(tmp_path):
     return read
 
 
-def spelled(example):
-    """With the order of keys, which templates print."""
+def as_json(example):
+    """Serialize an example, so that a comparison also covers the order of keys, which templates print."""
     return json.dumps([example.messages, example.tools])
 
 
@@ -67,7 +70,7 @@ EQUIVALENT = [
 @pytest.mark.parametrize("row", EQUIVALENT)
 def test_every_shape_gives_the_same_conversation(read, row, suffix):
     [example] = read(row, suffix=suffix)
-    assert spelled(example) == json.dumps([[USER, ASSISTANT], None])
+    assert as_json(example) == json.dumps([[USER, ASSISTANT], None])
     assert (example.text, example.token_ids, example.template_args) == (None, None, {})
 
 
@@ -106,7 +109,7 @@ def test_tools_and_calls_take_openais_shape(read, tools, call):
     [example] = read({"messages": [USER, call, {"from": "observation", "value": {"sum": 4}}], "tools": tools})
     calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]}
     messages = [USER, calling, {"role": "tool", "content": '{"sum": 4}'}]
-    assert spelled(example) == json.dumps([messages, [{"type": "function", "function": ADD}]])
+    assert as_json(example) == json.dumps([messages, [{"type": "function", "function": ADD}]])
 
 
 def with_tool(function, arguments):
@@ -120,12 +123,12 @@ def with_tool(function, arguments):
 def test_rows_with_different_tools_keep_exactly_their_own_fields(read, suffix):
     find = {"name": "find", "parameters": {"type": "object", "properties": {"q": {"enum": ["x"]}}}, "strict": True}
     rows = [with_tool(ADD, {"a": 2}), with_tool(find, {"q": "x"}), with_tool({"name": "now"}, {})]
-    assert list(map(spelled, read(*rows, suffix=suffix))) == [json.dumps(list(row.values())) for row in rows]
+    assert list(map(as_json, read(*rows, suffix=suffix))) == [json.dumps(list(row.values())) for row in rows]
 
 
 def test_real_nulls_stay(read):
     row = with_tool({"name": "f", "parameters": {"properties": {"a": {"default": None}}}}, {"a": None})
-    assert spelled(read(row)[0]) == json.dumps(list(row.values()))
+    assert as_json(read(row)[0]) == json.dumps(list(row.values()))
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

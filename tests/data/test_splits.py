@@ -1,4 +1,4 @@
-"""Every file of a folder is read as its name says, or the folder is refused with the files in doubt."""
+"""Every file of a folder is read as its name says, or the folder is refused with a list of the ambiguous files."""
 
 import json
 import re
@@ -59,7 +59,7 @@ def test_files_are_read_as_their_names_say(folder, names, trained, held_out):
 
 
 @pytest.mark.parametrize(
-    ("names", "doubtful"),
+    ("names", "ambiguous"),
     [
         ("billing employee_training returns shipping", "billing.jsonl, returns.jsonl, shipping.jsonl"),
         ("extra train", "extra.jsonl"),
@@ -71,9 +71,9 @@ def test_files_are_read_as_their_names_say(folder, names, trained, held_out):
         ("more/a train", "more/a.jsonl"),
     ],
 )
-def test_a_folder_in_doubt_is_refused_with_a_setting_that_reads_it(folder, names, doubtful):
+def test_an_ambiguous_folder_is_refused_with_a_setting_that_reads_it(folder, names, ambiguous):
     path = folder(names)
-    with pytest.raises(UserError, match=f": {doubtful}. Next to `name`") as refusal:
+    with pytest.raises(UserError, match=f": {ambiguous}. Next to `name`") as refusal:
         open_rows(path)
     advice = re.search("`(files = .*?)`", str(refusal.value))[1]
     assert read(path, **tomllib.loads(advice)) == names

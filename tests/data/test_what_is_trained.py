@@ -175,7 +175,7 @@ def test_the_assistants_turns_in_a_prompt_are_context(trained):
         ({"text": STORY, "system": "Be brief."}, "system"),
     ],
 )
-def test_a_column_that_bears_on_training_is_refused_until_it_is_ignored(read, row, column):
+def test_a_column_that_affects_training_is_refused_until_it_is_ignored(read, row, column):
     with pytest.raises(UserError, match=rf'rows\.jsonl:1: the column "{column}".*ignore = \["{column}"\]'):
         read(row)
     without = read({key: value for key, value in row.items() if key != column})
@@ -252,7 +252,7 @@ def test_choices_in_lettered_columns_are_not_dropped(read):
         read(QUESTION | {"A": "Three.", "B": "Four.", "C": "Five."})
 
 
-def test_an_empty_template_argument_needs_no_reader(renderer):
+def test_an_empty_argument_that_the_template_never_reads_is_accepted(renderer):
     plain = renderer.training_sequences(CHAT["messages"], None, ASSISTANT, {})
     empty = {"custom_instructions": "", "xml_tools": []}
     assert renderer.training_sequences(CHAT["messages"], None, ASSISTANT, empty) == plain
@@ -264,6 +264,6 @@ def test_functions_are_tools_and_tools_are_listed_once(read):
     assert read(CHAT | {"tools": TOOLS, "system": f"<tools>{TOOLS}</tools>"}).tools is None
 
 
-def test_a_place_for_an_image_needs_its_image(read):
+def test_an_image_tag_without_an_image_is_refused(read):
     with pytest.raises(UserError, match="a message has <image>, but the column 'images' is empty"):
         read({"messages": [user("<image>Who?"), assistant("Ann.")], "images": []})

@@ -1,4 +1,7 @@
-"""The settings that say which files are read, and how. SFT and the `dataset` environment share them."""
+"""The config tables that say which data to read, and how.
+
+`DataConfig` is SFT's `[data]` table. `ReaderConfig` and `Files` are shared with the built-in `dataset` environment.
+"""
 
 from typing import Annotated, Literal, Self
 
@@ -7,65 +10,67 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from ramet.options import Location, Marker, Options
 
 Files = list[str] | dict[str, list[str]]
-"""Paths or glob patterns inside a folder: one list, or a list for each split."""
+"""The `files` setting holds paths or glob patterns inside a folder: one list, or a list for each split."""
+
+MAX_PROBABILITY_RATIO = 10**6
+"""This bounds an epoch, which lasts until the rarest part of a mixture is used up and whose order is held in memory."""
 
 
 class ReaderConfig(Options):
-    """How to read a file that can be read in more than one way. A refusal names the key to set."""
+    """Settings for a file that can be read in more than one way. The error for such a file names the key to set."""
 
     table: str | None = None
-    """The sheet of a workbook, or the key of a JSON object, that holds the rows."""
+    """Read the rows from this sheet of a workbook, or from this key of a JSON object."""
     sample_by: Literal["line", "paragraph", "document"] | None = None
-    """What one row of a `.txt` file is. Unset, it is a line, unless the file holds JSON or a table."""
+    """Cut a `.txt` file into rows of this size. By default a row is a line, unless the file holds JSON or a table."""
     quotes: bool | None = None
-    """Whether `"` encloses cells in CSV and TSV, or is text. Unset, it encloses them, and a doubtful TSV is refused."""
+    """Say whether `"` encloses cells in CSV and TSV or is text. By default it encloses them, and an ambiguous TSV file
+    is refused."""
     keep_crlf: bool = False
     """Keep the carriage returns inside the cells of CSV, TSV and workbooks. By default a line break is `\\n`."""
     trust_arrow: bool = False
     """Take values as Arrow holds them, even where it may have changed a number or lost a null."""
 
 
-MAX_SHARE_RATIO = 10**6
-"""An epoch of a mixture lasts until its rarest part has been drawn whole, and its order is held in memory."""
-
-
 class ColumnsConfig(Options):
-    """Which column holds what. Unset, it is the column of the same name. A name that is set must exist."""
+    """Maps the fields of an example to columns. By default a field is read from the column of the same name."""
 
     messages: str | None = None
-    """A whole conversation, in OpenAI's or ShareGPT's form. Unset, it is `messages` or `conversations`."""
+    """Read a whole conversation, in OpenAI's or ShareGPT's form, from this column. The default is `messages` or
+    `conversations`."""
     prompt: str | None = None
-    """A user's text, or messages."""
+    """Read the user's text, or the messages of a prompt, from this column."""
     completion: str | None = None
-    """The assistant's text, or messages, that follow `prompt`."""
+    """Read the assistant's text, or the messages that follow the prompt, from this column."""
     instruction: str | None = None
-    """Alpaca's task."""
+    """Read the task of an Alpaca row from this column."""
     input: str | None = None
-    """Text that follows `instruction` or `prompt` after a blank line, such as Alpaca's input or a context."""
+    """Add the text of this column, such as a context, to the instruction or prompt after a blank line."""
     output: str | None = None
-    """Alpaca's answer."""
+    """Read the answer of an Alpaca row from this column."""
     text: str | None = None
-    """Plain text, trained without a chat template."""
+    """Read plain text, which is trained without a chat template, from this column."""
     system: str | None = None
-    """A system prompt, put before the conversation."""
+    """Put the system prompt in this column before the conversation."""
     tools: str | None = None
-    """The tools that the assistant may call."""
+    """Read the tools that the assistant may call from this column."""
     images: str | Literal[False] | None = None
-    """An image, or a list of them. `false` ignores a column called `image` or `images`."""
+    """Read an image, or a list of images, from this column. `false` ignores a column called `image` or `images`."""
     reasoning: str | None = None
-    """The reasoning that comes before the assistant's last answer."""
+    """Read the reasoning that comes before the assistant's last answer from this column."""
     train: str | None = None
-    """A column of true or false, such as KTO's `label`. A row is skipped where it is false."""
+    """Skip the rows in which this column, such as KTO's `label`, is false."""
     ignore: list[str] = Field(default_factory=list)
-    """Columns, and keys of messages, to ignore on purpose although their names say that they bear on training."""
+    """Ignore these columns, and these keys of messages, although their names suggest that they affect training."""
     detect: bool = True
-    """Use or refuse other columns and keys that bear on training. `false` reads only the row's shape, unmarked."""
+    """Use or refuse other columns and keys that affect training. `false` reads only the columns of the row's shape,
+    and follows no marks on messages."""
     renderer: dict[str, str] = Field(default_factory=dict)
-    """Template argument = column. A `reasoning_effort` column is passed without being named here."""
+    """Pass columns to the chat template, written as `argument = "column"`. A `reasoning_effort` column always is."""
 
 
 class LossMaskConfig(Options):
-    """Whose messages are trained."""
+    """Chooses the roles whose messages are trained."""
 
     system: bool = False
     """Train on system messages."""
@@ -78,50 +83,57 @@ class LossMaskConfig(Options):
 
 
 class DataConfig(Options):
+    """The data of an SFT run: where it is, how its parts are mixed, and how its rows become batches."""
+
     type: Annotated[Literal["sft", "fake"], Marker.FIXED] = "sft"
-    """`fake` is random token ids, to try a setup without data."""
+    """Set this to `fake` to train on random token ids, and so try a setup without data."""
     name: Annotated[Location | None, Marker.FIXED] = Field(default=None, min_length=1)
-    """A file, a folder or a hub id."""
+    """Read the rows from this file, folder or hub id."""
     revision: Annotated[str | None, Marker.FIXED] = None
-    """A branch, tag or commit of a hub dataset."""
+    """Use this branch, tag or commit of a hub dataset."""
     files: Annotated[Files | None, Marker.FIXED] = None
-    """The files of a folder to read, as paths or patterns: one list, or a list for each split. Unset, names decide."""
+    """Read these paths or patterns in the folder: one list, or a list for each split. By default file names decide."""
     reader: Annotated[ReaderConfig, Marker.FIXED] = Field(default_factory=ReaderConfig)
-    """How to read a file that can be read in more than one way."""
+    """Say how to read a file that can be read in more than one way."""
     subsets: Annotated[list[str] | None, Marker.FIXED] = Field(default=None, min_length=1)
-    """The subsets to mix: a hub dataset's configurations, or subfolders."""
+    """Mix these subsets, which are a hub dataset's configurations or a folder's subfolders."""
     splits: Annotated[list[str] | None, Marker.FIXED] = Field(default=None, min_length=1)
-    """The splits to mix, paired with `subsets` in order. Unset, it is `train`, or for validation the held-out one."""
+    """Mix these splits, paired with `subsets` in order. The default is `train`, or for validation a held-out split."""
     probabilities: Annotated[list[PositiveFloat] | None, Marker.FIXED] = None
-    """Each part's share of the rows. Unset, an epoch has each row once, or with `first_exhausted` equal shares."""
+    """Give each subset or split this share of an epoch. By default an epoch has each row once, or with
+    `first_exhausted` equal shares."""
     stopping_strategy: Annotated[Literal["first_exhausted", "all_exhausted"], Marker.FIXED] = "all_exhausted"
-    """An epoch of a mixture ends when its first part runs out, or its last, while the others repeat."""
+    """End an epoch of a mixture when the first part runs out, or when the last does while the others repeat."""
     shuffle: Annotated[bool, Marker.FIXED] = True
-    """Shuffle the rows, anew at every epoch."""
+    """Shuffle the rows, in a new order for every epoch."""
     size: Annotated[PositiveInt, Marker.FIXED] = 1024
-    """Rows of fake data, each of `seq_len` tokens, or of 2048 if that is unset."""
+    """Make this many rows of fake data. Each has `seq_len` tokens, or 2048 if that is unset."""
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
-    """Which column holds what."""
+    """Say which column holds each field of an example."""
     batch_size: PositiveInt = 128
-    """Examples per step."""
+    """Train on this many rows in each step."""
     seq_len: PositiveInt | None = None
-    """Cut longer rows to this many tokens. Unset, rows are trained whole, and one past the model's limit is refused."""
+    """Cut longer rows to this many tokens. By default rows are trained whole, and one that is too long for the model is
+    refused."""
     drop_invalid_rows: bool = False
-    """Leave out, and count, the rows that would be refused."""
+    """Leave out, and count, the rows that would otherwise stop the run."""
     loss_mask: LossMaskConfig = Field(default_factory=LossMaskConfig)
-    """Whose messages are trained."""
+    """Choose the roles whose messages are trained."""
 
     @property
     def parts(self) -> list[tuple[str | None, str | None]]:
-        """The (subset, split) pairs to mix. A list of one goes with each item of the other."""
-        subsets, splits = self.subsets or (None,), self.splits or (None,)
-        return [(subsets[i % len(subsets)], splits[i % len(splits)]) for i in range(max(len(subsets), len(splits)))]
+        """Return the (subset, split) pairs to mix. A list of one item is paired with every item of the other list."""
+        subsets = self.subsets or (None,)
+        splits = self.splits or (None,)
+        count = max(len(subsets), len(splits))
+        return [(subsets[index % len(subsets)], splits[index % len(splits)]) for index in range(count)]
 
     @model_validator(mode="after")
-    def _names_its_parts(self) -> Self:
+    def _check_parts(self) -> Self:
         if self.type == "sft" and self.name is None:
             raise ValueError('Set `name` to a file, a folder or a hub id, or `type = "fake"` for random tokens.')
-        subsets, splits = len(self.subsets or ()), len(self.splits or ())
+        subsets = len(self.subsets or ())
+        splits = len(self.splits or ())
         if subsets > 1 and splits > 1 and subsets != splits:
             raise ValueError(f"`subsets` and `splits` are paired in order, but have {subsets} and {splits} items.")
         if self.probabilities is not None and len(self.probabilities) != len(self.parts):
@@ -129,9 +141,9 @@ class DataConfig(Options):
                 f"`probabilities` needs a number for each subset or split: {len(self.parts)}, "
                 f"not {len(self.probabilities)}."
             )
-        if self.probabilities and max(self.probabilities) > MAX_SHARE_RATIO * min(self.probabilities):
+        if self.probabilities and max(self.probabilities) > MAX_PROBABILITY_RATIO * min(self.probabilities):
             raise ValueError(
-                f"The largest of `probabilities` must be at most {MAX_SHARE_RATIO:,} times the smallest. "
-                "To leave a part out, take it from `subsets` or `splits`."
+                f"The largest of `probabilities` must be at most {MAX_PROBABILITY_RATIO:,} times the smallest. "
+                "To leave a part out, remove it from `subsets` or `splits`."
             )
         return self

@@ -1,6 +1,8 @@
-"""Puts the fields of a row together as one conversation.
+"""Assembles the fields of a row into one conversation.
 
-A row's images: those that its messages name, and those of its `images` column.
+`shapes.ExampleReader` picks a row's *fields*, such as `prompt`, `system` or `images`, out of its columns.
+`ConversationBuilder` puts them in order as canonical messages. `place_images` inserts a row's images into its messages,
+and the `dataset` environment uses it too.
 """
 
 from collections.abc import Collection
@@ -12,195 +14,255 @@ from ramet.data.messages import as_text, canonical_messages, holds_messages, wit
 from ramet.data.rows import Rows
 from ramet.data.tools import are_listed_in, canonical_tools
 from ramet.data.values import BadRow, parse_cell, short_json
-from ramet.files.images import image_part, image_sources, is_data_url, is_image_part, is_web_url, plain_source
+from ramet.files.images import (
+    image_part,
+    image_sources,
+    is_data_url,
+    is_image_part,
+    is_pil_image,
+    is_web_url,
+    unwrap_source,
+)
 from ramet.rollouts import Message
 
-_SHORTEST_COPY = 20
-"""An input with fewer characters may be inside its prompt by chance."""
+Shape = tuple[str, ...]
+"""A shape is a way to lay out an example in a row. It is written as the fields that such a row must have."""
+MESSAGES_SHAPE: Shape = ("messages",)
+COMPLETION_SHAPE: Shape = ("prompt", "completion")
+ALPACA_SHAPE: Shape = ("instruction", "output")
+TEXT_SHAPE: Shape = ("text",)
+
+IMAGE_COLUMNS = ("images", "image")
+_IMAGE_TAG = "<image>"
+"""In LLaVA's format, this text marks where an image goes."""
+_MAX_PATH_LENGTH = 1024
+_MIN_COPY_LENGTH = 20
+"""An input with fewer characters than this may appear inside its prompt by chance."""
 
 
 class ConversationBuilder:
-    """Its methods take a row's `fields`: the values that the row has, by our names for them."""
+    """Builds the conversations of one table. Its methods take a row's `fields`, which map field names to cells."""
 
     def __init__(self, rows: Rows, columns: dict[str, list[str]], detect: bool, ignored: Collection[str]) -> None:
-        """`columns` says where each field comes from. `ignored` holds the normalized keys to take out of messages."""
+        """`columns` maps each field to the columns that may hold it.
+
+        `detect` is the `columns.detect` setting, and `ignored` are the keys to drop from messages, in snake case.
+        """
         self._rows = rows
         self._columns = columns
         self._detect = detect
         self._ignored = ignored
 
-    def label(self, name: str) -> str:
-        """Name a field as an error message does."""
-        return f"the column {self._columns[name][0]!r}"
+    def label(self, field: str) -> str:
+        """Return how an error message refers to a field, as in "the column 'question'"."""
+        return f"the column {self._columns[field][0]!r}"
 
-    def messages(self, shape: tuple[str, ...], fields: dict[str, Any]) -> list[Message]:
-        messages = self._with_system(self._conversation(shape, fields), fields.get("system"))
+    def messages(self, shape: Shape, fields: dict[str, Any]) -> list[Message]:
+        """Return the row's whole conversation, with its system prompt, reasoning and images."""
+        if shape == MESSAGES_SHAPE:
+            messages = self._with_input(self._read_messages(fields, "messages"), fields)
+        elif shape == COMPLETION_SHAPE:
+            messages = self._prompt_and_completion(fields)
+        else:
+            messages = self._alpaca(fields)
+
+        if fields.get("system") not in (None, ""):
+            messages = with_system_prompt(messages, self._read_text(fields, "system"), self.label("system"))
         if "reasoning" in fields:
             if messages[-1]["role"] != "assistant" or "reasoning_content" in messages[-1]:
                 raise BadRow(f"{self.label('reasoning')} needs a last message of the assistant that has no reasoning.")
-            messages[-1]["reasoning_content"] = as_text(fields["reasoning"], self.label("reasoning"))
+            messages[-1]["reasoning_content"] = self._read_text(fields, "reasoning")
         lacks_images = self._detect and self._columns["images"] and not fields.get("images")
-        if lacks_images and any(LLAVA_MARK in _text_of(message) for message in messages if message["role"] == "user"):
-            raise BadRow(f"a message has {LLAVA_MARK}, but {self.label('images')} is empty in this row.")
+        if lacks_images and any(_IMAGE_TAG in _text_of(message) for message in messages if message["role"] == "user"):
+            raise BadRow(f"a message has {_IMAGE_TAG}, but {self.label('images')} is empty in this row.")
         return place_images(messages, fields.get("images"), self._rows.folder)
 
-    def _conversation(self, shape: tuple[str, ...], fields: dict[str, Any]) -> list[Message]:
-        if shape == ("messages",):
-            return self._with_input(self._canonical(fields, "messages"), fields)
-        if shape == ("prompt", "completion"):
-            return self._prompt_and_completion(fields)
-        task = [as_text(fields[name], self.label(name)) for name in ("instruction", "input") if name in fields]
-        question = {"role": "user", "content": "\n\n".join(text for text in task if text.strip())}
+    def tools(self, cell: Any, messages: list[Message]) -> list[dict[str, Any]] | None:
+        """Return the tools in `cell` for the chat template to list, or None if it is to list none."""
+        try:
+            tools = canonical_tools(cell)
+        except BadRow as error:
+            advice = f"set ignore = {short_json(self._columns['tools'])} under [data.columns]"
+            raise BadRow(f"{error} If {self.label('tools')} holds no tools, {advice}.") from None
+        if not tools:
+            return None
+        if self._detect and messages[0]["role"] == "system" and are_listed_in(tools, _text_of(messages[0])):
+            return None  # The template would list them a second time.
+        return tools
+
+    def _alpaca(self, fields: dict[str, Any]) -> list[Message]:
+        texts = [self._read_text(fields, field) for field in ("instruction", "input") if field in fields]
+        question = {"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}
         return [*self._history(fields), question, *self._answer(fields, "output")]
 
     def _prompt_and_completion(self, fields: dict[str, Any]) -> list[Message]:
         if self._holds_messages(fields["prompt"]):
-            prompt = self._canonical(fields, "prompt")
+            prompt = self._read_messages(fields, "prompt")
         else:
-            prompt = [{"role": "user", "content": as_text(fields["prompt"], self.label("prompt"))}]
+            prompt = [{"role": "user", "content": self._read_text(fields, "prompt")}]
         completion = self._answer(fields, "completion")
         if not self._detect:
             return prompt + completion
-        # In preference data, the chosen side is often the whole conversation, with the prompt once more.
-        start = int(completion[0]["role"] == "system" and prompt[0]["role"] != "system")
-        repeated = completion[start : start + len(prompt)]
-        if [(one["role"], one["content"]) for one in repeated] == [(one["role"], one["content"]) for one in prompt]:
-            prompt = completion[: start + len(prompt)]
-            completion = completion[len(prompt) :]
+
+        # In preference data, the chosen side is often the whole conversation, which repeats the prompt.
+        adds_system_prompt = completion[0]["role"] == "system" and prompt[0]["role"] != "system"
+        start = 1 if adds_system_prompt else 0
+        end = start + len(prompt)
+        if _roles_and_contents(completion[start:end]) == _roles_and_contents(prompt):
+            prompt = completion[:end]
+            completion = completion[end:]
         # As in TRL, the assistant's turns inside a prompt are context, unless they are marked as trained.
-        prompt = [{"train": False} | one if one["role"] == "assistant" else one for one in prompt]
+        prompt = [{"train": False} | message if message["role"] == "assistant" else message for message in prompt]
         return self._history(fields) + self._with_input(prompt, fields) + completion
 
-    def _answer(self, fields: dict[str, Any], name: str) -> list[Message]:
-        value = fields[name]
-        if self._holds_messages(value):
-            messages = self._canonical(fields, name)
-            # A model may be asked, in plain words, to write a chat in JSON. That answer opens with another role.
-            is_string = isinstance(value, str) and not self._rows.all_strings
-            if not is_string or messages[0]["role"] == "assistant" or self._holds_messages(fields.get("prompt")):
+    def _answer(self, fields: dict[str, Any], field: str) -> list[Message]:
+        """Return a completion or an Alpaca output as messages."""
+        cell = fields[field]
+        if self._holds_messages(cell):
+            messages = self._read_messages(fields, field)
+            # A plain prompt may ask the model to write a chat in JSON. That answer is a text, and it is recognized by
+            # opening with another role than the assistant.
+            may_be_text = isinstance(cell, str) and not self._rows.all_strings
+            if not may_be_text or messages[0]["role"] == "assistant" or self._holds_messages(fields.get("prompt")):
                 return messages
-        return [{"role": "assistant", "content": as_text(value, self.label(name))}]
-
-    def _holds_messages(self, value: Any) -> bool:
-        if isinstance(value, str) and not (self._detect or self._rows.all_strings):
-            return False
-        return holds_messages(value, self._rows.all_strings)
-
-    def _canonical(self, fields: dict[str, Any], name: str) -> list[Message]:
-        return canonical_messages(fields[name], self._columns[name][0], self._ignored if self._detect else None)
+        return [{"role": "assistant", "content": self._read_text(fields, field)}]
 
     def _with_input(self, messages: list[Message], fields: dict[str, Any]) -> list[Message]:
-        """Add the input to the user's message after a blank line, unless it is there already."""
+        """Add the `input` field to the user's message after a blank line, unless it is there already."""
         if "input" not in fields:
             return messages
-        text = as_text(fields["input"], self.label("input"))
-        questions = [message for message in messages if message["role"] == "user"]
-        asked = "\n".join(map(_text_of, questions)).strip()
-        bare = text.strip()
-        if not bare or bare == asked or (len(bare) >= _SHORTEST_COPY and bare in asked):
+        text = self._read_text(fields, "input")
+        stripped = text.strip()
+        user_messages = [message for message in messages if message["role"] == "user"]
+        user_text = "\n".join(map(_text_of, user_messages)).strip()
+        is_copy = stripped == user_text or (len(stripped) >= _MIN_COPY_LENGTH and stripped in user_text)
+        if not stripped or is_copy:
             return messages
-        if len(questions) != 1 or not isinstance(questions[0]["content"], str):
+        if len(user_messages) != 1 or not isinstance(user_messages[0]["content"], str):
             raise BadRow(
                 f"{self.label('input')} can only be added to a single text of the user. Write it into the messages, "
                 f"or set ignore = {short_json(self._columns['input'])} under [data.columns]."
             )
-        joined = f"{questions[0]['content']}\n\n{text}" if asked else text
-        return [message | {"content": joined} if message is questions[0] else message for message in messages]
+        [question] = user_messages
+        content = f"{question['content']}\n\n{text}" if user_text else text
+        return [message | {"content": content} if message is question else message for message in messages]
 
     def _history(self, fields: dict[str, Any]) -> list[Message]:
-        """Read the earlier turns, which are [question, answer] pairs in Alpaca's form, or else messages."""
+        """Return the earlier turns, which are given as messages or as Alpaca's [question, answer] pairs."""
         if not fields.get("history"):
             return []
         label = self.label("history")
-        pairs = parse_cell(fields["history"], label)
-        if isinstance(pairs, list) and pairs and isinstance(pairs[0], dict):
-            return self._canonical(fields, "history")
-        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise BadRow(f"{label} must be a list of [question, answer] pairs, but is {short_json(pairs)}.")
-        return [
-            {"role": role, "content": as_text(text, label)}
-            for pair in pairs
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        turns = parse_cell(fields["history"], label)
+        if isinstance(turns, list) and turns and isinstance(turns[0], dict):
+            return self._read_messages(fields, "history")
+        if not isinstance(turns, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
+            raise BadRow(f"{label} must be a list of [question, answer] pairs, but is {short_json(turns)}.")
+        messages: list[Message] = []
+        for question, answer in turns:
+            messages.append({"role": "user", "content": as_text(question, label)})
+            messages.append({"role": "assistant", "content": as_text(answer, label)})
+        return messages
 
-    def tools(self, value: Any, messages: list[Message]) -> list[dict[str, Any]] | None:
-        try:
-            tools = canonical_tools(value)
-        except BadRow as error:
-            ignoring = f"set ignore = {short_json(self._columns['tools'])} under [data.columns]"
-            raise BadRow(f"{error} If {self.label('tools')} holds no tools, {ignoring}.") from None
-        if self._detect and tools and messages[0]["role"] == "system" and are_listed_in(tools, _text_of(messages[0])):
-            return None  # The template would list them a second time.
-        return tools or None
+    def _holds_messages(self, cell: Any) -> bool:
+        strings_may_be_json = self._detect or self._rows.all_strings
+        if isinstance(cell, str) and not strings_may_be_json:
+            return False
+        return holds_messages(cell, self._rows.all_strings)
 
-    def _with_system(self, messages: list[Message], system: Any) -> list[Message]:
-        if system in (None, ""):
-            return messages
-        label = self.label("system")
-        return with_system_prompt(messages, as_text(system, label), label)
+    def _read_messages(self, fields: dict[str, Any], field: str) -> list[Message]:
+        return canonical_messages(fields[field], self._columns[field][0], self._ignored if self._detect else None)
+
+    def _read_text(self, fields: dict[str, Any], field: str) -> str:
+        return as_text(fields[field], self.label(field))
 
 
 def _text_of(message: Message) -> str:
     return "".join(strings_in(message["content"]))
 
 
-IMAGE_COLUMNS = "images", "image"
-LLAVA_MARK = "<image>"
+def _roles_and_contents(messages: list[Message]) -> list[tuple[str, Any]]:
+    return [(message["role"], message["content"]) for message in messages]
 
 
-def place_images(messages: list[Message], column: Any, folder: Path | None) -> list[Message]:
-    """The column's go where a part or `<image>` marks a place, or else before the first user's text."""
-    if isinstance(column, str) and column.lstrip().startswith("["):
-        column = parse_cell(column, "the images")
-    given = column if isinstance(column, list) else [] if column is None else [column]
-    if given and None not in image_sources(messages):
-        messages = _marked(messages, len(given))
-    if (places := image_sources(messages).count(None)) != len(given):
-        raise BadRow(f"the messages have {places} place(s) for an image, and the row has {len(given)} image(s).")
-    waiting = map(plain_source, given)
+def place_images(messages: list[Message], cell: Any, folder: Path | None) -> list[Message]:
+    """Return canonical `messages` with the images of the row's image `cell` inserted, and all paths resolved.
 
-    def filled(part: dict[str, Any]) -> dict[str, Any]:
+    The images go where a part without a source, or else the text `<image>`, marks a place. With neither, they go before
+    the first text of the user. A path is relative to `folder`, which is None for a dataset on the hub.
+    """
+    images = _images_in_cell(cell)
+    if images and None not in image_sources(messages):
+        messages = _with_placeholders(messages, len(images))
+    placeholders = image_sources(messages).count(None)
+    if placeholders != len(images):
+        raise BadRow(f"the messages have {placeholders} place(s) for an image, and the row has {len(images)} image(s).")
+    unplaced = map(unwrap_source, images)
+
+    def resolve(part: dict[str, Any]) -> dict[str, Any]:
+        if not is_image_part(part):
+            return part
         source = part["image_url"]["url"]
         if source is not None:
-            return image_part(_located(source, folder))
+            return image_part(_resolve_source(source, folder))
         try:
-            return image_part(_located(next(waiting), folder))
+            return image_part(_resolve_source(next(unplaced), folder))
         except BadRow as error:
             raise BadRow(f"{error} If the column holds no images, set columns.images = false.") from None
 
-    return [
-        message | {"content": [filled(part) if is_image_part(part) else part for part in message["content"]]}
-        if isinstance(message["content"], list)
-        else message
-        for message in messages
-    ]
+    resolved = []
+    for message in messages:
+        if isinstance(message["content"], list):
+            message = message | {"content": [resolve(part) for part in message["content"]]}
+        resolved.append(message)
+    return resolved
 
 
-def _marked(messages: list[Message], count: int) -> list[Message]:
-    texts = [one for one in messages if one["role"] != "assistant" and isinstance(one["content"], str)]
-    spelled = [one for one in texts if LLAVA_MARK in one["content"]]
-    first = next((one for one in texts if one["role"] == "user"), None)
-
-    def with_places(message: Message, text: str) -> Message:
-        parts = [
-            part for piece in text.split(LLAVA_MARK) for part in (image_part(None), {"type": "text", "text": piece})
-        ]
-        return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
-
-    if spelled:
-        return [with_places(one, one["content"]) if one in spelled else one for one in messages]
-    return [with_places(one, LLAVA_MARK * count + one["content"]) if one is first else one for one in messages]
+def _images_in_cell(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        cell = parse_cell(cell, "the images")
+    if cell is None:
+        return []
+    return cell if isinstance(cell, list) else [cell]
 
 
-def _located(source: Any, folder: Path | None) -> Any:
-    if isinstance(source, bytes) or is_data_url(source) or is_web_url(source) or hasattr(source, "getbands"):
+def _with_placeholders(messages: list[Message], count: int) -> list[Message]:
+    """Turn each `<image>` into a placeholder part. Without any, put `count` of them before the first user text."""
+    texts = [message for message in messages if message["role"] != "assistant" and isinstance(message["content"], str)]
+    targets = [message for message in texts if _IMAGE_TAG in message["content"]]
+    added_tags = ""
+    if not targets:
+        targets = [message for message in texts if message["role"] == "user"][:1]
+        added_tags = _IMAGE_TAG * count
+
+    result = []
+    for message in messages:
+        if any(message is target for target in targets):
+            message = message | {"content": _split_at_image_tags(added_tags + message["content"])}
+        result.append(message)
+    return result
+
+
+def _split_at_image_tags(text: str) -> list[dict[str, Any]]:
+    parts = []
+    for index, piece in enumerate(text.split(_IMAGE_TAG)):
+        if index > 0:
+            parts.append(image_part(None))
+        if piece:
+            parts.append({"type": "text", "text": piece})
+    return parts
+
+
+def _resolve_source(source: Any, folder: Path | None) -> Any:
+    """Return a path as the existing file that it names, and any other kind of image unchanged."""
+    if isinstance(source, bytes) or is_data_url(source) or is_web_url(source) or is_pil_image(source):
         return source
-    if not isinstance(source, str) or len(source) > 1024:
+    if not isinstance(source, str) or len(source) > _MAX_PATH_LENGTH:
         raise BadRow(f"an image must be a path, a URL, a data URL or bytes, but is {short_json(source)}.")
     if folder is None:
         raise BadRow(
             f"a dataset on the hub may not name a file of this machine, and its image is {short_json(source)}."
         )
-    if not (file := folder / Path(source).expanduser()).is_file():
+    file = folder / Path(source).expanduser()
+    if not file.is_file():
         raise BadRow(f"the image {file} does not exist. A path is relative to the data's folder.")
     return file

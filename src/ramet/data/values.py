@@ -1,4 +1,8 @@
-"""What a row may hold: the limits on its size and nesting, and strict JSON."""
+"""What all code that handles rows shares: the limits on a row, the error for a bad row, and JSON parsing.
+
+A *row* is one record of a dataset, as a dict from column names to *cells*. Code that finds a mistake in a row raises
+`BadRow`, and the caller that knows the row's file and line turns that into a `UserError` with `errors_at`.
+"""
 
 import ast
 import datetime
@@ -16,120 +20,133 @@ from ramet.errors import UserError
 Row = dict[str, Any]
 
 MAX_ROW_SIZE = 16_000_000
-"""Characters of a text file, or bytes of an Arrow table."""
+"""A row may have this many characters in a text file, or this many bytes in an Arrow table."""
 MAX_DEPTH = 64
-"""Lists and objects inside one another, counting the row itself."""
+"""Lists and objects may be nested this deep, counting the row itself."""
 
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
+TOO_MANY_DIGITS = "a number has too many digits. Write it as a string."
+HALF_A_CHARACTER = "is half of a character, as when text is cut inside an emoji. Remove it."
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SHORT_JSON_LENGTH = 60
 
 
 class BadRow(Exception):
-    """What is wrong with a row, raised by code that does not know where the row is."""
+    """A mistake in a row. The message starts in lower case, because `errors_at` puts the row's location before it."""
 
 
 @contextmanager
-def errors_at(place: str) -> Iterator[None]:
+def errors_at(location: str) -> Iterator[None]:
+    """Turn a `BadRow` from the block into a `UserError` that starts with `location`, such as `train.jsonl:7`."""
     try:
         yield
     except BadRow as error:
-        raise UserError(f"{place}: {error}") from None
+        raise UserError(f"{location}: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+def short_json(value: Any) -> str:
+    """Return a value as an error message shows it: in JSON, and cut short if it is long."""
+    if isinstance(value, datetime.date | datetime.time):
+        return f"the {type(value).__name__} {value}"  # In quotes, a date would look like a string.
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) <= _SHORT_JSON_LENGTH:
+        return text
+    return text[: _SHORT_JSON_LENGTH - 3] + "..."
+
+
+def fold_case(name: str) -> str:
+    """Return a column name, key or role in lower case and without surrounding spaces, for comparison."""
+    return name.strip().casefold()
+
+
+def check_depth(value: Any) -> None:
+    """Raise `BadRow` if lists and objects are nested deeper than `MAX_DEPTH` in `value`."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise BadRow(TOO_DEEP)
+
+
+def dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object from its keys and values, and raise `BadRow` if a key appears twice."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise BadRow(f"the key {short_json(key)} appears twice in one object. Keep one.")
-    return found
+    return result
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=dict_without_duplicates)
 
 
-def decode_json(text: str, start: int) -> tuple[Any, int]:
-    """The value at `start`, and its end. Bad syntax raises `JSONDecodeError`, since more text may mend it."""
+def parse_json(text: str) -> Any:
+    """Parse `text` as `json.loads` does, and hold the result to the rules for a row.
+
+    Bad syntax raises `JSONDecodeError`. A duplicate key, a lone surrogate or a value over a limit raises `BadRow`.
+    """
     try:
-        value, end = _DECODER.raw_decode(text, start)
+        value = _DECODER.decode(text)
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except json.JSONDecodeError:
         raise
     except ValueError:
-        raise BadRow("a number has too many digits. Write it as a string.") from None
-    if end - start > MAX_ROW_SIZE:
+        raise BadRow(TOO_MANY_DIGITS) from None
+    if len(text) > MAX_ROW_SIZE:
         raise BadRow(TOO_LARGE)
     check_depth(value)
-    if _ESCAPED_SURROGATE.search(text, start, end):
+    if _ESCAPED_SURROGATE.search(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            raise BadRow(f"{half} is half of a character, as when text is cut inside an emoji. Remove it.") from None
-    return value, end
+            raise BadRow(f"{error.object[error.start]!a} {HALF_A_CHARACTER}") from None
+    return value
 
 
-def parse_cell(value: Any, what: str) -> Any:
-    """Return `value`, or what it spells if it is a string of JSON, or a list or dict as Python prints it."""
+def parse_cell(value: Any, subject: str) -> Any:
+    """Parse a cell that is a string of JSON, or a list or dict as Python prints it. Return any other cell unchanged.
+
+    `subject` names the cell in an error message, as in "the tools".
+    """
     if not isinstance(value, str):
         return value
     text = value.strip()
     try:
-        inner, end = decode_json(text, 0)
-        if end < len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
+        return parse_json(text)
     except json.JSONDecodeError as error:
-        as_json = _python_as_json(text) if text.startswith(("[", "{")) else None
-        if as_json is None:
+        translated = _python_repr_to_json(text) if text.startswith(("[", "{")) else None
+        if translated is None:
             hint = " Write it with json.dumps." if re.match(r"\[?\{'", text) else ""
             raise BadRow(
-                f"{what} must be JSON, but is {short_json(text)} ({error.msg}: character {error.pos + 1}).{hint}"
+                f"{subject} must be JSON, but is {short_json(text)} ({error.msg}: character {error.pos + 1}).{hint}"
             ) from None
-        inner, _ = decode_json(as_json, 0)
-    return inner
+    return parse_json(translated)
 
 
-def _python_as_json(text: str) -> str | None:
-    """Translate the `repr` that pandas writes into a CSV cell. Return None if `text` is not one. Nothing is run."""
+def _python_repr_to_json(text: str) -> str | None:
+    """Translate the `repr` that pandas writes into a CSV cell, without running it. Return None for any other text."""
     pieces: list[str] = []
-    after_item = False
+    follows_item = False
     try:
         for token in tokenize.generate_tokens(io.StringIO(text).readline):
             if not token.string.strip():
                 continue
             is_string = token.type == tokenize.STRING
             if is_string and token.string.startswith('"') and "'" not in token.string:
-                return None  # `repr` would not quote it so. This is broken JSON, whose escapes differ from Python's.
-            # NumPy prints an array without commas, and Python would join its strings into one.
-            if after_item and (is_string or token.string in ("{", "[")):
+                # `repr` would use single quotes here. So this is broken JSON, whose escapes differ from Python's.
+                return None
+            # NumPy prints an array without commas, and Python would join adjacent strings into one.
+            if follows_item and (is_string or token.string in ("{", "[")):
                 pieces.append(",")
             pieces.append(token.string)
-            after_item = is_string or token.string in ("}", "]")
+            follows_item = is_string or token.string in ("}", "]")
         return json.dumps(ast.literal_eval(" ".join(pieces)))
     except (tokenize.TokenError, SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return None
-
-
-def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return
-        level = [child for children in level for child in children]
-    raise BadRow(TOO_DEEP)
-
-
-def short_json(value: Any) -> str:
-    """Return a value as a message shows it."""
-    if isinstance(value, datetime.date | datetime.time):
-        return f"the {type(value).__name__} {value}"  # In quotes, it would look like the text that it is not.
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def fold_case(name: str) -> str:
-    """A column, key or role, apart from its letter case and the spaces around it."""
-    return name.strip().casefold()

@@ -1,25 +1,22 @@
-"""Opens users' text files, in any Unicode encoding and with the usual compressions."""
+"""Reads the text files that users supply: data, configs and chat templates.
+
+A file may be in UTF-8, UTF-16 or UTF-32, and may be compressed. A file that cannot be read raises a `UserError` that
+names it.
+"""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ramet.errors import UserError
-
-# Decoding runs a block ahead of the reader. Bad bytes become this character, which no valid text has,
-# so that the reader meets them on their own line.
-_BAD_BYTES = "\udcff"
-codecs.register_error("ramet.mark", lambda error: (_BAD_BYTES, error.end))
-
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def _open_zstd(path: str | Path) -> Any:
@@ -29,6 +26,7 @@ def _open_zstd(path: str | Path) -> Any:
 
 
 def _open_zip(path: str | Path) -> Any:
+    """Open the only file in a ZIP archive."""
     with zipfile.ZipFile(path) as archive:
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
         if len(members) != 1:
@@ -47,57 +45,41 @@ DECOMPRESSORS: dict[str, Callable[[str | Path], Any]] = {
     ".zstd": _open_zstd,
     ".zip": _open_zip,
 }
+"""Maps the suffix of a compressed file to a function that opens the file as a stream of decompressed bytes."""
 
 
-def open_text(path: str | Path, *, keep_line_ends: bool = False) -> TextIO:
-    """Stream a UTF-8, UTF-16 or UTF-32 file, with every line end as a line feed. Bad bytes raise `UserError`."""
+def read_text(path: str | Path) -> str:
+    """Return the whole text of a file, with every line end converted to a line feed."""
+    return "".join(line for _, line in read_lines(path))
+
+
+def read_lines(path: str | Path, *, max_length: int = -1, keep_line_ends: bool = False) -> Iterator[tuple[int, str]]:
+    """Yield the number, counted from 1, and the text of each line of a file.
+
+    A line that is longer than `max_length` comes in several pieces with the same number, so memory stays bounded.
+    Every line end is converted to a line feed, unless `keep_line_ends` is set.
+    """
     open_bytes = DECOMPRESSORS.get(Path(path).suffix.lower(), io.FileIO)
+    newline = "" if keep_line_ends else None
+    number = 1
     try:
-        stream = io.BufferedReader(open_bytes(path))
-        encoding = json.detect_encoding(stream.peek(4))
+        with io.BufferedReader(open_bytes(path)) as stream:
+            file = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), newline=newline)
+            while line := file.readline(max_length):
+                yield number, line
+                if line.endswith(("\n", "\r")):
+                    number += 1
+    except UnicodeDecodeError as error:
+        # Text is decoded a block at a time, so the bad bytes may be some lines further on.
+        valid_text = error.object[: error.start].decode(error.encoding)
+        number += len(re.findall(r"\r\n?|\n", valid_text))
+        raise UserError(
+            f"{path}, line {number}: this is not valid {error.encoding.upper()} text. Save the file as UTF-8."
+        ) from None
     except FileNotFoundError:
         raise UserError(f"{path}: no such file.") from None
     except IsADirectoryError:
         raise UserError(f"{path}: this is a folder, not a file.") from None
-    except _READ_ERRORS as error:
-        raise _unreadable(path, error) from None
-    return _TextFile(path, stream, encoding, newline="" if keep_line_ends else None)
-
-
-def read_text(path: str | Path) -> str:
-    """Return the whole file, with every line end as a line feed."""
-    with open_text(path) as file:
-        return file.read()
-
-
-def _unreadable(path: str | Path, error: Exception) -> UserError:
-    return UserError(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error}).")
-
-
-class _TextFile(io.TextIOWrapper):
-    """Turns a failure to read or decode into a message. Iteration goes through `readline`."""
-
-    def __init__(self, path: str | Path, stream: io.BufferedReader, encoding: str, newline: str | None) -> None:
-        super().__init__(stream, encoding=encoding, errors="ramet.mark", newline=newline)
-        self._path = path
-        self._line = 1
-
-    def read(self, size: int | None = -1, /) -> str:
-        return self._checked(super().read, size)
-
-    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        return self._checked(super().readline, size)
-
-    def _checked(self, read: Callable[[Any], str], size: int | None) -> str:
-        try:
-            text = read(size)
-        except _READ_ERRORS as error:
-            raise _unreadable(self._path, error) from None
-        valid, bad_bytes, _ = text.partition(_BAD_BYTES)
-        self._line += valid.count("\n")
-        if bad_bytes:
-            encoding = self.encoding.removesuffix("-sig").upper()
-            raise UserError(
-                f"{self._path}, line {self._line}: this is not valid {encoding} text. Save the file as UTF-8."
-            )
-        return text
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"{path}: cannot be read ({reason}).") from None

@@ -17,7 +17,7 @@ from pyarrow import parquet
 
 from ramet.data.config import ReaderConfig
 from ramet.data.load import open_rows
-from ramet.data.readers import json_scanner
+from ramet.data.readers import json_parser
 from ramet.data.values import MAX_ROW_SIZE, BadRow, parse_cell
 from ramet.errors import UserError
 
@@ -104,16 +104,16 @@ def test_a_file_of_one_row_is_not_taken_for_a_table(tmp_path, row):
         ('{"data": [\n{"a": 1},\n{"a": }]}', ":3: this row is not valid JSON"),
     ],
 )
-def test_a_json_table_in_doubt_is_refused(tmp_path, content, message):
+def test_an_ambiguous_json_table_is_refused(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(saved(tmp_path / "a.json", content))
     if "train" in content:
         assert read(tmp_path / "a.json", table="train") == ROWS
 
 
-@pytest.mark.parametrize("block", range(1, 8))
-def test_a_number_in_a_column_is_not_cut_by_a_block(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(json_scanner, "_BLOCK", block)
+@pytest.mark.parametrize("length", range(1, 8))
+def test_a_number_in_a_column_may_span_two_pieces_of_a_line(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(json_parser, "_PIECE_LENGTH", length)
     numbers = [123456789, -1.5e-7, 0.25] * 5
     assert read(saved(tmp_path / "a.json", {"text": numbers})) == [{"text": number} for number in numbers]
 
@@ -191,7 +191,7 @@ def test_a_formula_gives_its_saved_result(tmp_path):
     assert [row["completion"] for row in read(tmp_path / "a.xlsx")] == ["b", 2, "e"]
 
 
-def test_a_workbook_in_doubt_is_refused(tmp_path):
+def test_an_ambiguous_workbook_is_refused(tmp_path):
     path = tmp_path / "a.xlsx"
     workbook(path, One=[["text"], ["a"]], Two=[["text"], ["b"], ["=1+1"]], Three=[["text"], ["c", "d"]])
     with pytest.raises(UserError, match=r'as in `reader\.table = "One"`'):
@@ -259,7 +259,7 @@ def test_neither_a_row_nor_a_title_becomes_the_header(tmp_path, text, columns, c
     assert (rows.columns, len(rows)) == (columns, count)
 
 
-def call(arguments, required=()):
+def row_with_call(arguments, required=()):
     tool = {"name": "f", "parameters": {"required": list(required)}}
     return {"messages": [{"tool_calls": [{"name": "f", "arguments": arguments}]}], "tools": [tool], "score": 1.0}
 
@@ -267,9 +267,9 @@ def call(arguments, required=()):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([call({"a": 1.5}), call({"a": 1})], ":2: .*arguments.a is 1 or 1.0"),
-        ([call({"a": None})], ":1: .*arguments.a is null or left out"),
-        ([call({"a": "x"}), call({"a": None}, required=["a"])], ':2: .*"a" of f is null or left out'),
+        ([row_with_call({"a": 1.5}), row_with_call({"a": 1})], ":2: .*arguments.a is 1 or 1.0"),
+        ([row_with_call({"a": None})], ":1: .*arguments.a is null or left out"),
+        ([row_with_call({"a": "x"}), row_with_call({"a": None}, required=["a"])], ':2: .*"a" of f is null or left out'),
     ],
 )
 def test_calls_that_arrow_may_have_changed_are_refused(tmp_path, rows, message):
@@ -280,6 +280,6 @@ def test_calls_that_arrow_may_have_changed_are_refused(tmp_path, rows, message):
 
 
 def test_calls_that_arrow_kept_are_read(tmp_path):
-    rows = [call({"a": 1.5}, required=["a"]), call({"b": 1}, required=["b"])]
+    rows = [row_with_call({"a": 1.5}, required=["a"]), row_with_call({"b": 1}, required=["b"])]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert json.dumps(read(tmp_path / "a.parquet")) == json.dumps(rows)

@@ -1,4 +1,4 @@
-"""The path that hub datasets take, on local folders and with a stand-in for the download."""
+"""Reading through the `datasets` library, tested on local folders and with a stand-in for the download."""
 
 import json
 

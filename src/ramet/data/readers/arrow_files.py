@@ -1,13 +1,13 @@
-"""Streams the rows of Arrow tables and of Parquet and Arrow files, as they were before Arrow gave them one schema.
+"""Streams the rows of Parquet and Arrow files, and converts the Arrow tables of hub datasets to rows.
 
-Refuses tools and tool calls that Arrow may have changed when it gave all rows one schema.
-
-Templates print them as JSON, so 1.0 for 1, or a lost null, would be trained.
+Arrow gives all rows one schema. An object (a *struct*) gains a null for every key that only other rows have, and `1`
+becomes `1.0` if another row has `1.5` in the same place. This module removes the added nulls. A chat template prints
+tools and tool calls as JSON, so any other change to those would be trained, and a row that may have one is refused.
 """
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped]
 from pyarrow import parquet
@@ -17,14 +17,24 @@ from ramet.data.values import MAX_ROW_SIZE, BadRow, Row, check_depth, errors_at,
 from ramet.errors import UserError
 
 BATCH_ROWS = 256
+"""This many rows are converted to Python objects at a time."""
+
+_TOOL_KEYS = {"tools", "tool_defs", "functions", "tool_calls", "function_call"}
+_PRINTED_KEYS = {"arguments", "args", "input", "parameters", "input_schema"}
+"""Inside a tool or a call, a template prints the values under these keys exactly as they are."""
+_ADVICE = (
+    "Store tools and arguments as JSON strings, or use JSON lines. "
+    "If they are right as stored, set `reader.trust_arrow = true`."
+)
 
 
 def arrow_rows(path: Path, file_format: str, reader: ReaderConfig) -> Iterator[tuple[int, Row]]:
-    """Yield each row of a "Parquet" or an "Arrow" file, after its number from 1."""
+    """Yield each row's number, counted from 1, and the row. `file_format` is "Parquet" or "Arrow"."""
+    batches = _parquet_batches(path) if file_format == "Parquet" else _ipc_batches(path)
     number = 0
     try:
-        for batch in _parquet_batches(path) if file_format == "Parquet" else _ipc_batches(path):
-            rows = plain_rows(batch, reader)
+        for batch in batches:
+            rows = table_rows(batch, reader)
             for _ in range(len(batch)):
                 number += 1
                 with errors_at(f"{path}:{number}"):
@@ -35,110 +45,130 @@ def arrow_rows(path: Path, file_format: str, reader: ReaderConfig) -> Iterator[t
 
 
 def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Pages are read as needed, however large a row group is."""
-    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True) as file:
+    """Yield the batches of a Parquet file. Pages are read as they are needed, however large a row group is."""
+    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True) as file:
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
 
 def _ipc_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Arrow has a file format, also called Feather, and a stream format, which `datasets` writes."""
+    """Yield the batches of a file in Arrow's file format (Feather), or in the stream format that `datasets` writes."""
     with pa.OSFile(str(path)) as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if is_stream:
             batches = pa.ipc.open_stream(file)
         else:
-            opened = pa.ipc.open_file(file)
-            batches = map(opened.get_batch, range(opened.num_record_batches))
+            ipc_file = pa.ipc.open_file(file)
+            batches = map(ipc_file.get_batch, range(ipc_file.num_record_batches))
         for batch in batches:
             for start in range(0, len(batch), BATCH_ROWS):
                 yield batch.slice(start, BATCH_ROWS)
 
 
-def plain_rows(table: pa.Table | pa.RecordBatch, reader: ReaderConfig) -> Iterator[Row]:
-    """Yield the rows as dicts. A `BadRow` is raised in its row's turn."""
+def table_rows(table: pa.Table | pa.RecordBatch, reader: ReaderConfig) -> Iterator[Row]:
+    """Yield the rows of an Arrow table as plain dicts. A bad row raises `BadRow` only when its turn comes."""
     if table.nbytes > MAX_ROW_SIZE:
         if len(table) == 1:
             raise BadRow(f"the row is over the limit of {MAX_ROW_SIZE:,} bytes.")
         for index in range(len(table)):
-            # `take` copies the row, so that it is not charged for the buffers that it shares.
-            yield from plain_rows(table.take([index]), reader)
+            # `take` copies the row, so that its size does not include the buffers that it shares with other rows.
+            yield from table_rows(table.take([index]), reader)
         return
-    types = {field.name: field.type for field in table.schema}
+    column_types = {field.name: field.type for field in table.schema}
     row_type = pa.struct(table.schema)
-    checks_tools = not reader.trust_arrow and has_tools(row_type)
-    for stored in table.to_pylist():
-        check_depth(stored)
-        if checks_tools:
-            check_tools(stored, row_type)
-        yield {name: _plain(value, types[name]) for name, value in stored.items()}
+    needs_tool_check = not reader.trust_arrow and _has_structured_tools(row_type)
+    for stored_row in table.to_pylist():
+        check_depth(stored_row)
+        if needs_tool_check:
+            _check_tools(stored_row, row_type)
+        yield {name: _to_plain(value, column_types[name]) for name, value in stored_row.items()}
 
 
-def _plain(value: Any, kind: pa.DataType) -> Any:
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        # A struct has the keys of all rows, and null for those that this row lacked.
-        return {key: _plain(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and pa.types.is_map(kind):
-        return {str(key): _plain(item, kind.item_type) for key, item in value}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_plain(item, kind.value_type) for item in value]
-    return parse_cell(value, "a value of Arrow's JSON type") if isinstance(kind, pa.JsonType) else value
+def _to_plain(value: Any, arrow_type: pa.DataType) -> Any:
+    """Return a value as JSON would hold it: structs lose their nulls, maps become dicts, and JSON text is parsed."""
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        return {key: _to_plain(item, arrow_type.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and pa.types.is_map(arrow_type):
+        return {str(key): _to_plain(item, arrow_type.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_to_plain(item, arrow_type.value_type) for item in value]
+    if isinstance(arrow_type, pa.JsonType):
+        return parse_cell(value, "a value of Arrow's JSON type")
+    return value
 
 
-_TOOLS = {"tools", "tool_defs", "functions", "tool_calls", "function_call"}
-_PRINTED = {"arguments", "args", "input", "parameters", "input_schema"}
-_ADVICE = (
-    "Store tools and arguments as JSON strings, or use JSON lines. "
-    "If they are right as stored, set `reader.trust_arrow = true`."
-)
+def _has_structured_tools(arrow_type: pa.DataType) -> bool:
+    """Tell whether a type has, at any depth, tools or calls that are not stored as strings."""
+    for index in range(arrow_type.num_fields):
+        field = arrow_type.field(index)
+        if field.name in _TOOL_KEYS and field.type.num_fields > 0:
+            return True
+        if _has_structured_tools(field.type):
+            return True
+    return False
 
 
-def has_tools(kind: pa.DataType) -> bool:
-    """Tell whether a struct has tools or calls at any depth that are not stored as strings."""
-    fields = [kind.field(index) for index in range(kind.num_fields)]
-    return any((field.name in _TOOLS and field.type.num_fields > 0) or has_tools(field.type) for field in fields)
+class _Struct(NamedTuple):
+    """An object somewhere inside a row, with the keys that lead to it."""
+
+    path: tuple[str, ...]
+    fields: dict[str, Any]
+    arrow_type: pa.StructType
 
 
-def check_tools(stored: Row, kind: pa.StructType) -> None:
-    """Raise `BadRow` if the row, which still has Arrow's nulls, may differ from the one that was saved."""
-    required = _required_arguments(stored)
-    for path, struct, struct_kind in _structs(stored, kind, ()):
-        if _TOOLS.isdisjoint(path):
+def _check_tools(stored_row: Row, row_type: pa.StructType) -> None:
+    """Raise `BadRow` if the row's tools or calls may differ from what was saved. The row still has Arrow's nulls."""
+    required_arguments = _required_arguments(stored_row)
+    for struct in _find_structs(stored_row, row_type, ()):
+        if _TOOL_KEYS.isdisjoint(struct.path):
             continue
-        arguments = struct.get("arguments")
-        for name in required.get(str(struct.get("name")), []):
-            if isinstance(arguments, dict) and name in arguments and arguments[name] is None:
-                raise BadRow(
-                    f"Arrow does not tell whether the argument {short_json(name)} of {struct['name']} "
-                    f"is null or left out. {_ADVICE}"
-                )
-        if _PRINTED.isdisjoint(path):
-            continue
-        for key, value in struct.items():
-            place = ".".join((*path, key))
-            # A key that is null in all rows was not filled in from another row, so some row really had it.
-            if pa.types.is_null(struct_kind.field(key).type):
-                raise BadRow(f"Arrow does not tell whether {place} is null or left out. {_ADVICE}")
-            for number in value if isinstance(value, list) else [value]:
-                if isinstance(number, float) and number.is_integer():
-                    raise BadRow(f"Arrow does not tell whether {place} is {int(number)} or {number}. {_ADVICE}")
+        _check_required_arguments(struct.fields, required_arguments)
+        if not _PRINTED_KEYS.isdisjoint(struct.path):
+            _check_printed_values(struct)
 
 
-def _structs(value: Any, kind: pa.DataType, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Row, Any]]:
-    """Yield each struct in `value`, between the keys that lead to it and its type."""
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        yield path, value, kind
+def _check_required_arguments(call: dict[str, Any], required_arguments: dict[str, list[str]]) -> None:
+    arguments = call.get("arguments")
+    if not isinstance(arguments, dict):
+        return
+    for name in required_arguments.get(str(call.get("name")), []):
+        if name in arguments and arguments[name] is None:
+            raise BadRow(
+                f"Arrow does not tell whether the argument {short_json(name)} of {call['name']} "
+                f"is null or left out. {_ADVICE}"
+            )
+
+
+def _check_printed_values(struct: _Struct) -> None:
+    for key, value in struct.fields.items():
+        place = ".".join((*struct.path, key))
+        # A key that is null in all rows was not filled in from another row, so some row really had that null.
+        if pa.types.is_null(struct.arrow_type.field(key).type):
+            raise BadRow(f"Arrow does not tell whether {place} is null or left out. {_ADVICE}")
+        items = value if isinstance(value, list) else [value]
+        for item in items:
+            if isinstance(item, float) and item.is_integer():
+                raise BadRow(f"Arrow does not tell whether {place} is {int(item)} or {item}. {_ADVICE}")
+
+
+def _find_structs(value: Any, arrow_type: pa.DataType, path: tuple[str, ...]) -> Iterator[_Struct]:
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        yield _Struct(path, value, arrow_type)
         for key, item in value.items():
-            yield from _structs(item, kind.field(key).type, (*path, key))
-    elif isinstance(value, list) and hasattr(kind, "value_type"):
+            yield from _find_structs(item, arrow_type.field(key).type, (*path, key))
+    elif isinstance(value, list) and hasattr(arrow_type, "value_type"):
         for item in value:
-            yield from _structs(item, kind.value_type, path)
+            yield from _find_structs(item, arrow_type.value_type, path)
 
 
-def _required_arguments(stored: Row) -> dict[str, list[str]]:
-    """Return the required arguments of the row's tools, by name. A malformed tool is refused later, not here."""
+def _required_arguments(stored_row: Row) -> dict[str, list[str]]:
+    """Return the required arguments of each of the row's tools. A malformed tool is refused later, not here."""
+    required = {}
     try:
-        functions = [tool.get("function") or tool for tool in parse_cell(stored.get("tools"), "the tools")]
-        return {function["name"]: list((function["parameters"] or {}).get("required") or []) for function in functions}
+        for tool in parse_cell(stored_row.get("tools"), "the tools"):
+            function = tool.get("function") or tool
+            parameters = function["parameters"] or {}
+            required[function["name"]] = list(parameters.get("required") or [])
     except (BadRow, AttributeError, KeyError, TypeError):
         return {}
+    return required
