@@ -6,7 +6,8 @@ import pytest
 
 import ramet
 from ramet.cli import main
-from ramet.orchestrate import row_check, sft_loader
+from ramet.orchestrate import row_check
+from ramet.recipes.sft import Validation
 from tests import tiny
 from tests.runs import lines, steps
 
@@ -122,13 +123,13 @@ def test_validation_rows_are_held_out(configure, tmp_path, monkeypatch):
     write(tmp_path / "folder/train.jsonl", rows)
     write(tmp_path / "folder/test.jsonl", [row("held out")])
     validated = []
-    measure = sft_loader.Validation.measure
+    measure = Validation.measure
 
     def noting(validation, step):
         validated.append(validation._loader.dataset.row(0).location)
         return measure(validation, step)
 
-    monkeypatch.setattr(sft_loader.Validation, "measure", noting)
+    monkeypatch.setattr(Validation, "measure", noting)
     folder = {"name": str(tmp_path / "folder")}
     ramet.run("sft", configure(rows, folder, val={"data": folder}), clean=True)
     assert set(validated) == {f"{tmp_path}/folder/test.jsonl:1"}
