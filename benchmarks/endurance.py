@@ -1,23 +1,34 @@
-"""Whether memory, open files and disk stay flat over a long run of a tiny model, with a trainer rank and an engine."""
+"""Looks for leaks: it shows whether memory, open files, threads and disk stay flat over a long RL run.
 
-import argparse
+    python benchmarks/endurance.py [--steps 2000]
+
+The run trains the tests' tiny model with one trainer rank and one engine. It updates the engine's weights at each step,
+and saves a checkpoint every 20 steps. The report has the peaks of each fifth of the run.
+"""
+
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from common import argument_parser, ramet_command
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # for the tests' tiny model
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # This makes the tests' helpers importable.
 
 from tests import tiny
 from tests.runs import rl_config
 
 PARTS = 5
+POLL_SECONDS = 0.5
+
+Usage = dict[str, float]
+"""Amounts of the things that could leak, by their names in the report."""
 
 
 def disk_bytes(folder: Path) -> int:
@@ -29,39 +40,55 @@ def disk_bytes(folder: Path) -> int:
     return total
 
 
-def reading(launcher: psutil.Process, run: Path) -> dict[str, float]:
-    family = [launcher, *launcher.children(recursive=True)]
+def read_usage(launcher: psutil.Process, run: Path) -> Usage:
+    processes = [launcher, *launcher.children(recursive=True)]
     return {
         "launcher MB": launcher.memory_info().rss / 1e6,
-        "all processes MB": sum(process.memory_info().rss for process in family) / 1e6,
-        "open files": sum(process.num_fds() for process in family),
-        "threads": sum(process.num_threads() for process in family),
+        "all processes MB": sum(process.memory_info().rss for process in processes) / 1e6,
+        "open files": sum(process.num_fds() for process in processes),
+        "threads": sum(process.num_threads() for process in processes),
         "updates kB": disk_bytes(run / "weights") / 1e3,
         "checkpoints kB": disk_bytes(run / "checkpoints") / 1e3,
     }
 
 
+def watch(launcher: psutil.Popen, run: Path, steps: int) -> dict[int, Usage]:
+    """Wait for the run to end, and return the peaks of each of its parts, which are counted from 0."""
+    peaks: dict[int, Usage] = defaultdict(dict)
+    while launcher.poll() is None:
+        time.sleep(POLL_SECONDS)
+        with suppress(OSError, psutil.Error):  # The run may not have its files yet, or a process may just have ended.
+            step = json.loads((run / "live.json").read_text())["completed"]
+            if 0 < step < steps:
+                usage = read_usage(launcher, run)
+                peak = peaks[PARTS * step // steps]
+                for name, value in usage.items():
+                    peak[name] = max(value, peak.get(name, 0))
+    return peaks
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    steps, peaks = parser.parse_args().steps, {}
+    steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as scratch:
-        folder, settings = Path(scratch), {"deployment": {"num_infer_devices": 1}, "max_steps": steps}
-        config = rl_config(tiny.save(folder / "model"), folder, orchestrator={"max_off_policy_steps": 2}, **settings)
-        config |= {"trainer": {"optim": {"lr": 1e-5}}, "ckpt": {"interval": 20, "keep_last": 2}}
-        (folder / "rl.json").write_text(json.dumps(config))
-        command = [sys.executable, "-m", "ramet", "rl", "@", folder / "rl.json"]
-        with psutil.Popen(command, stdout=subprocess.DEVNULL) as launcher:
-            while launcher.poll() is None:
-                time.sleep(0.5)
-                with suppress(OSError, psutil.Error):
-                    if 0 < (step := json.loads((folder / "run/live.json").read_text())["completed"]) < steps:
-                        now, peak = reading(launcher, folder / "run"), peaks.setdefault(PARTS * step // steps, {})
-                        peak |= {name: max(value, peak.get(name, 0)) for name, value in now.items()}
+        folder = Path(scratch)
+        config = rl_config(
+            tiny.save(folder / "model"),
+            folder,
+            max_steps=steps,
+            deployment={"num_infer_devices": 1},
+            orchestrator={"max_off_policy_steps": 2},
+        )
+        config["trainer"] = {"optim": {"lr": 1e-5}}
+        config["ckpt"] = {"interval": 20, "keep_last": 2}
+        with psutil.Popen(ramet_command("rl", config, folder / "rl.json"), stdout=subprocess.DEVNULL) as launcher:
+            peaks = watch(launcher, folder / "run", steps)
         if launcher.returncode:
             raise SystemExit("The run failed.")
     for part, peak in peaks.items():
-        print(f"peaks up to step {(part + 1) * steps // PARTS}:", ", ".join(f"{k} {v:.0f}" for k, v in peak.items()))
+        amounts = ", ".join(f"{name} {value:.0f}" for name, value in peak.items())
+        print(f"peaks up to step {(part + 1) * steps // PARTS}: {amounts}")
 
 
 if __name__ == "__main__":

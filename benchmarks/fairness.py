@@ -1,32 +1,33 @@
-"""What one request to `ramet serve` costs the others: large requests, and malformed ones.
+"""Measures what one large or malformed request to `ramet serve` costs the server's other clients.
 
-python benchmarks/fairness.py [--model NAME] [--only large|malformed]
+    python benchmarks/fairness.py [--model NAME] [--only large|malformed]
+
+Beside each large request, a request for 4 tokens is timed, and compared with its time on an idle server.
+Each malformed request must be refused, and the report has the time and the memory that this took.
+Throughout, `/health` is timed too, which shows whether the server's event loop was held up.
 """
 
-import argparse
 import json
-import os
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import httpx
-from side_by_side import MODEL
+from common import API_KEY, MODEL, argument_parser, running_server
+from measure import memory_status_bytes
 
-KEY = "benchmark"
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 GENERATE = "/inference/v1/generate"
-SMALL = {"prompt": "hi", "max_tokens": 4, "ignore_eos": True}
+SMALL_REQUEST = {"prompt": "hi", "max_tokens": 4, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "hi"}]
 TRIES = 5
 
-LARGE = {
+LARGE_REQUESTS = {
     "256 choices": {"prompt": ["a", "b"], "n": 128, "max_tokens": 2000, "ignore_eos": True},
     "256 choices, streamed": {"prompt": ["a", "b"], "n": 128, "max_tokens": 700, "logprobs": 20, "stream": True},
     "256 long prompts": {"prompt": [[token] * 2000 for token in range(256)], "max_tokens": 1},
@@ -34,7 +35,8 @@ LARGE = {
 }
 
 
-def malformed() -> Iterator[tuple[str, str, dict | bytes | Iterator[bytes]]]:
+def malformed_requests() -> Iterator[tuple[str, str, dict | bytes | Iterator[bytes]]]:
+    """Yield the name, the route and the body of each request that the server must refuse."""
     yield "500,000 floats as a prompt", COMPLETIONS, {"prompt": [0.5] * 500_000}
     yield "a million floats in a list of prompts", COMPLETIONS, {"prompt": [[0.5] * 1_000_000]}
     yield "a million bad stop strings", COMPLETIONS, {"prompt": "a", "stop": [0] * 1_000_000}
@@ -50,93 +52,98 @@ def malformed() -> Iterator[tuple[str, str, dict | bytes | Iterator[bytes]]]:
     yield "a message of 4 MB", CHAT, {"messages": [{"role": "assistant", "content": "a b " * 1_000_000}]}
     yield "a text of 4 MB to tokenize", "/tokenize", {"prompt": "a b " * 1_000_000}
     yield "256 texts of 60 kB", COMPLETIONS, {"prompt": ["a b " * 15_000] * 256}
-    yield "10 million log-probabilities", COMPLETIONS, LARGE["256 choices"] | {"logprobs": 20}
+    yield "10 million log-probabilities", COMPLETIONS, LARGE_REQUESTS["256 choices"] | {"logprobs": 20}
     yield "64 MB without a length", CHAT, (b" " * 2**20 for _ in range(64))
 
 
-def seconds_of(call: Callable[[], httpx.Response]) -> float:
+class Latencies(NamedTuple):
+    """The seconds that each try took."""
+
+    small_request: list[float]
+    health: list[float]
+
+
+def seconds_of(send: Callable[[], httpx.Response]) -> float:
     started = time.monotonic()
-    call().raise_for_status()
+    send().raise_for_status()
     return time.monotonic() - started
 
 
-def send_and_stay(client: httpx.Client, body: dict) -> socket.socket:
+def probe(client: httpx.Client) -> Latencies:
+    latencies = Latencies([], [])
+    for _ in range(TRIES):
+        time.sleep(0.15)  # This pause lets a large request take the engine over.
+        latencies.health.append(seconds_of(lambda: client.get("/health")))
+        latencies.small_request.append(seconds_of(lambda: client.post(COMPLETIONS, json=SMALL_REQUEST)))
+    return latencies
+
+
+def send_without_waiting(client: httpx.Client, body: dict) -> socket.socket:
+    """Send a request to the client's server, and return its connection. Closing that cancels the request."""
     content = json.dumps(body).encode()
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    head = [
+        f"POST {COMPLETIONS} HTTP/1.1",
+        "Host: x",
+        f"Authorization: Bearer {API_KEY}",
+        f"Content-Length: {len(content)}",
+    ]
     connection = socket.create_connection((client.base_url.host, client.base_url.port))
-    connection.sendall(f"{head}\r\n\r\n".encode() + content)
+    connection.sendall("\r\n".join(head).encode() + b"\r\n\r\n" + content)
     return connection
 
 
 def measure_large(client: httpx.Client) -> None:
-    def probe() -> tuple[list[float], float]:
-        """Return the small request's times, and the worst of /health. The pauses let the large request take over."""
-        small = []
-        health = []
-        for _ in range(TRIES):
-            time.sleep(0.15)
-            health.append(seconds_of(lambda: client.get("/health")))
-            small.append(seconds_of(lambda: client.post(COMPLETIONS, json=SMALL)))
-        return small, max(health)
-
-    probe()
-    alone = median(probe()[0])
+    probe(client)  # This is a warm-up.
+    alone = median(probe(client).small_request)
     print(f"A small request alone takes {alone:.3f} s.")
-    for name, body in LARGE.items():
-        with send_and_stay(client, body):
-            small, health = probe()
+    for name, body in LARGE_REQUESTS.items():
+        with send_without_waiting(client, body):
+            latencies = probe(client)
+        slowdowns = [seconds / alone for seconds in latencies.small_request]
         print(
-            f"Beside {name}: {median(small) / alone:.1f} times that at the median, and {max(small) / alone:.1f} at "
-            f"worst; /health within {health:.3f} s."
+            f"Beside {name}: {median(slowdowns):.1f} times that at the median, and {max(slowdowns):.1f} at worst;"
+            f" /health within {max(latencies.health):.3f} s."
         )
-
-
-def resident_megabytes(pid: int, kind: str) -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(kind)) >> 10
 
 
 def measure_malformed(client: httpx.Client, pid: int) -> None:
-    print(f"The server holds {resident_megabytes(pid, 'VmRSS')} MB.")
-    for name, path, body in malformed():
+    print(f"The server holds {memory_status_bytes(pid, 'VmRSS') // 2**20} MiB.")
+    for name, route, body in malformed_requests():
         content = json.dumps(body).encode() if isinstance(body, dict) else body
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # This resets the peak.
-        health = []
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # This resets the peak of the resident memory.
+        health_seconds = []
         started = time.monotonic()
         with ThreadPoolExecutor(1) as thread:
-            sending = thread.submit(client.post, path, content=content)
-            while not (health and sending.done()):
-                health.append(seconds_of(lambda: client.get("/health")))
+            sending = thread.submit(client.post, route, content=content)
+            while not health_seconds or not sending.done():
+                health_seconds.append(seconds_of(lambda: client.get("/health")))
                 time.sleep(0.005)
-        answer = sending.result()
-        if not answer.is_client_error:
-            raise SystemExit(f"{name} got {answer.status_code}: {answer.text[:200]}")
+        seconds = time.monotonic() - started
+        response = sending.result()
+        if not response.is_client_error:
+            raise SystemExit(f"{name} got {response.status_code}: {response.text[:200]}")
+        peak_mebibytes = memory_status_bytes(pid, "VmHWM") // 2**20
         print(
-            f"{name}: {answer.status_code} in {time.monotonic() - started:.2f} s, at a peak of "
-            f"{resident_megabytes(pid, 'VmHWM')} MB; /health within {max(health):.3f} s.\n"
-            f"    {answer.json()['error']['message']}"
+            f"{name}: {response.status_code} in {seconds:.2f} s, at a peak of {peak_mebibytes} MiB;"
+            f" /health within {max(health_seconds):.3f} s."
         )
-    client.post(COMPLETIONS, json=SMALL).raise_for_status()
+        print(f"    {response.json()['error']['message']}")
+    client.post(COMPLETIONS, json=SMALL_REQUEST).raise_for_status()  # The server must still work.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", choices=["large", "malformed"])
     args = parser.parse_args()
-    command = [sys.executable, "-m", "ramet", "serve", "--model.name", args.model]
-    environment = os.environ | {"RAMET_API_KEY": KEY}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-        try:
-            root = server.stdout.readline().split()[-1].removesuffix("/v1")
-            headers = {"Authorization": f"Bearer {KEY}"}
-            with httpx.Client(base_url=root, headers=headers, timeout=60, trust_env=False) as client:
-                if args.only != "large":  # These come first, while the cache has taken no memory.
-                    measure_malformed(client, server.pid)
-                if args.only != "malformed":
-                    measure_large(client)
-        finally:
-            server.terminate()
+    with running_server(args.model) as server:
+        root = server.base_url.removesuffix("/v1")
+        headers = {"Authorization": f"Bearer {API_KEY}"}
+        with httpx.Client(base_url=root, headers=headers, timeout=60, trust_env=False) as client:
+            if args.only != "large":  # These come first, while the KV cache has taken no memory.
+                measure_malformed(client, server.pid)
+            if args.only != "malformed":
+                measure_large(client)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""The least time that a step could take here: the FLOPs that it needs over this machine's fp32 matrix rate.
+"""Computes the floor of a step, which is the least time that it could take on this machine.
 
-Imports torch, so import it only once the measured children have ended.
+The floor is the FLOPs that the step needs, over the machine's best rate of fp32 matrix multiplication.
+This module imports torch, so import it only once the child processes whose memory is measured have ended.
 """
 
 import time
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -12,38 +14,43 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ramet.model.cpu.matmul import onednn_linear
 
 
-def matrix_rate(size: int = 2048, repeats: int = 20) -> float:
-    """FLOP/s of the fastest of a few large fp32 products by either library, on all the threads that torch takes."""
-    left, right, out = (torch.randn(size, size) for _ in range(3))
-    products = [lambda: torch.mm(left, right, out=out)]
+def matmul_rate(size: int = 2048, repeats: int = 20) -> float:
+    """Return the FLOP/s of the fastest of some large fp32 matmuls, by torch's default library or by oneDNN."""
+    left = torch.randn(size, size)
+    right = torch.randn(size, size)
+    out = torch.randn(size, size)
+    matmuls = [lambda: torch.mm(left, right, out=out)]
     if torch.backends.mkldnn.is_available():
-        products.append(lambda: onednn_linear(left, right))
+        matmuls.append(lambda: onednn_linear(left, right))
     fastest = float("inf")
-    for product in products * repeats:
-        start = time.perf_counter()
-        product()
-        fastest = min(fastest, time.perf_counter() - start)
+    for matmul in matmuls * repeats:
+        started = time.perf_counter()
+        matmul()
+        fastest = min(fastest, time.perf_counter() - started)
     return 2 * size**3 / fastest
 
 
 @dataclass(frozen=True)
 class ForwardCost:
-    """FLOPs of a dense model's forward pass. Only matrix products count, at two FLOPs a multiply-add."""
+    """The FLOPs of a dense model's forward pass. Only matmuls count, at two FLOPs for each multiply-add."""
 
     per_token: int
+    """The cost of the blocks' linear layers, for each token that is read."""
     per_target: int
+    """The cost of the output head, for each token that is predicted."""
     per_attended_pair: int
+    """The cost of attention, for each pair of a query and a key."""
 
     @classmethod
-    def of(cls, name: str) -> "ForwardCost":
-        config = AutoConfig.from_pretrained(name)
+    def of(cls, model_name: str) -> Self:
+        config = AutoConfig.from_pretrained(model_name)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
-        matrices = (module.weight for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
+        layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         return cls(
-            per_token=2 * sum(matrix.numel() for matrix in matrices),
+            per_token=2 * sum(layer.weight.numel() for layer in layers),
             per_target=2 * model.get_output_embeddings().weight.numel(),
-            # One product for the scores and one for the values.
+            # There is one matmul for the scores, and one for the values.
             per_attended_pair=4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim,
         )
 

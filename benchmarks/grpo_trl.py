@@ -1,4 +1,7 @@
-"""TRL's side of the GRPO benchmark: `python grpo_trl.py JOB.json` trains, and writes a line of measurements a step."""
+"""Runs TRL's side of `grpo_step.py`, as `python grpo_trl.py JOB.json`.
+
+It trains as the job says, and writes each step's measurements to `metrics.jsonl`, under the keys that ramet uses.
+"""
 
 import json
 import random
@@ -21,7 +24,7 @@ class StepLog(TrainerCallback):
         self.tokens_seen = 0
 
     def reward(self, completion_ids: list[list[int]], **_) -> list[float]:
-        """Noise, so that no group ties. TRL calls this once a step, as soon as it has sampled."""
+        """Return noise, so that no group ties. TRL calls this once a step, as soon as it has sampled."""
         self.sampled_at = time.perf_counter()
         self.reply_lengths = [len(ids) for ids in completion_ids]
         return [self.noise.random() for _ in completion_ids]
@@ -41,10 +44,12 @@ class StepLog(TrainerCallback):
         }
         with self.path.open("a") as file:
             print(json.dumps(line), file=file)
-        self.updated_at, self.tokens_seen = now, state.num_input_tokens_seen
+        self.updated_at = now
+        self.tokens_seen = state.num_input_tokens_seen
 
 
 def fastest_config(job: dict) -> GRPOConfig:
+    """Return the settings with which TRL does the job fastest on a CPU."""
     return GRPOConfig(
         output_dir=job["output_dir"],
         max_steps=job["max_steps"],
@@ -56,19 +61,19 @@ def fastest_config(job: dict) -> GRPOConfig:
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         activation_checkpointing=False,
-        # One generation batch for each update and no KL term: the only forward pass after sampling is the trained one.
+        # With one generation batch for each update and no KL term, only one forward pass follows the sampling.
         per_device_train_batch_size=job["micro_batch"],
         gradient_accumulation_steps=job["batch_size"] // job["micro_batch"],
         generation_batch_size=job["batch_size"],
         num_iterations=1,
         beta=0.0,
-        # Plain `generate` samples: on a CPU, continuous batching is slower and a static cache is no faster.
+        # TRL samples with plain `generate`. On a CPU, continuous batching is slower, and a static cache is no faster.
         num_generations=job["group_size"],
         max_completion_length=job["max_completion_tokens"],
         temperature=job["temperature"],
         scale_rewards="none",
         shuffle_dataset=False,
-        pad_to_multiple_of=None,  # the default pads to 128 tokens
+        pad_to_multiple_of=None,  # The default pads to a multiple of 128 tokens.
         dataloader_pin_memory=False,
         save_strategy="no",
         report_to="none",
@@ -88,9 +93,9 @@ def main(job: dict) -> None:
     )
 
     def check_pass(module, inputs, output) -> None:
-        """Stops the run if a TRL release reads the settings above in another way."""
+        """Stop the run if a release of TRL reads the settings above in another way."""
         if output.dtype != torch.float32 or trainer.model.is_activation_checkpointing:
-            raise RuntimeError("TRL is not running in plain fp32 without checkpointing")
+            raise RuntimeError("TRL is not running in plain fp32 without activation checkpointing.")
 
     trainer.model.model.layers[0].mlp.register_forward_hook(check_pass)
     trainer.train()

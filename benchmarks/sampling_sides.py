@@ -1,18 +1,26 @@
-"""One side of `sampling.py`: `python sampling_sides.py JOB.json` adds each step's seconds to that file.
+"""Runs one side of `sampling.py`: `python sampling_sides.py JOB.json` samples, and adds each step's time to that file.
 
-A side is a function of the model's folder. It returns one of a step's prompts, which returns the length of every reply.
+Each side imports its library only when it is loaded, since vLLM runs in a Python environment of its own.
 """
 
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-REPLIES, NEW_TOKENS, SEQ_LEN = 8, 128, 1024
+REPLIES = 8
+NEW_TOKENS = 128
+SEQ_LEN = 1024
+
+SampleFunction = Callable[[list[list[int]]], list[int]]
+"""Samples `REPLIES` replies to each prompt of a step, and returns the length of every reply."""
 
 
-def ramet(folder):
+def load_ramet(folder: str) -> SampleFunction:
+    """Load ramet's engine. It is used without a `Session`, which would end a reply at its stop token."""
     from ramet.model.device import Device
     from ramet.model.hf import load
     from ramet.records import Request
@@ -20,21 +28,24 @@ def ramet(folder):
     from ramet.sample.engine.core import Engine
 
     path = Path(folder)
-    model = load.load_model(folder, path, load.load_config(folder, path, SEQ_LEN), Device().torch_device)
+    hf_config = load.load_config(folder, path, SEQ_LEN)
+    model = load.load_model(folder, path, hf_config, Device().torch_device)
     engine = Engine(model, EngineConfig(), SEQ_LEN, load.load_tokenizer(folder, path).decode)
     engine.publish(0)
 
     def sample(prompts):
-        jobs = [engine.add(Request(prompt, NEW_TOKENS, seed=seed)) for seed, prompt in enumerate(prompts * REPLIES)]
+        sequences = []
+        for seed, prompt in enumerate(prompts * REPLIES):
+            sequences.append(engine.add(Request(prompt, NEW_TOKENS, seed=seed)))
         while engine.busy:
             engine.step()
-        return [len(job.completion.token_ids) for job in jobs]
+        return [len(sequence.completion.token_ids) for sequence in sequences]
 
     return sample
 
 
-def _hf_model(folder):
-    """With no stop token, and without the top-k that `generate` applies unasked."""
+def load_hf_model(folder: str):
+    """Load the transformers model with no stop token, and without the top-k that `generate` applies by default."""
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -43,39 +54,41 @@ def _hf_model(folder):
     return model
 
 
-def generate(folder):
+def load_generate(folder: str) -> SampleFunction:
     import torch
 
-    model = _hf_model(folder)
+    model = load_hf_model(folder)
 
     def sample(prompts):
-        width = max(map(len, prompts))
-        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
-        replies = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), num_return_sequences=REPLIES)
-        return [len(reply) - width for reply in replies]
+        width = max(len(prompt) for prompt in prompts)
+        left_padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = (left_padded >= 0).long()
+        sequences = model.generate(left_padded.clamp(min=0), attention_mask=mask, num_return_sequences=REPLIES)
+        return [len(sequence) - width for sequence in sequences]
 
     return sample
 
 
-def continuous(folder):
+def load_continuous_batching(folder: str) -> SampleFunction:
     from transformers import ContinuousBatchingConfig
 
-    model = _hf_model(folder)
+    model = load_hf_model(folder)
     model.generation_config.eos_token_id = -1
-    # Small pages, so that siblings share most of their prompt.
+    # The pages are small, so that the replies to one prompt share most of it.
     settings = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=1024)
 
     def sample(prompts):
-        each = [prompt for prompt in prompts for _ in range(REPLIES)]
-        outputs = model.generate_batch(each, model.generation_config, settings, warmup=False, persistent_manager=True)
+        inputs = [prompt for prompt in prompts for _ in range(REPLIES)]
+        outputs = model.generate_batch(inputs, model.generation_config, settings, warmup=False, persistent_manager=True)
         return [len(output.generated_tokens) for output in outputs.values()]
 
     return sample
 
 
-def vllm(folder, eager=False):
-    # Unless it is told, it keeps one core for its scheduler.
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
+def load_vllm(folder: str, eager: bool) -> SampleFunction:
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+    os.environ["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"  # By default, vLLM keeps one core for its scheduler.
     from vllm import LLM, SamplingParams
 
     model = LLM(folder, dtype="float32", enforce_eager=eager, max_model_len=SEQ_LEN, kv_cache_memory_bytes=2 * 10**9)
@@ -88,22 +101,27 @@ def vllm(folder, eager=False):
     return sample
 
 
-def vllm_eager(folder):
-    return vllm(folder, eager=True)
+SIDES = {
+    "ramet": load_ramet,
+    "generate": load_generate,
+    "continuous": load_continuous_batching,
+    "vllm": partial(load_vllm, eager=False),
+    "vllm_eager": partial(load_vllm, eager=True),
+}
 
 
-def main(file: Path) -> None:
-    job, seconds = json.loads(file.read_text()), []
-    sample = {side.__name__: side for side in (ramet, generate, continuous, vllm, vllm_eager)}[job["side"]](
-        job["model"]
-    )
+def main(job_file: Path) -> None:
+    job = json.loads(job_file.read_text())
+    load_side = SIDES[job["side"]]
+    sample = load_side(job["model"])
+    seconds = []
     for prompts in job["batches"]:
         started = time.perf_counter()
         lengths = sample(prompts)
         seconds.append(time.perf_counter() - started)
         if lengths != [NEW_TOKENS] * REPLIES * len(prompts):
             raise SystemExit(f"The replies have the lengths {lengths}, so the sides did not do the same work.")
-    file.write_text(json.dumps(job | {"seconds": seconds}))
+    job_file.write_text(json.dumps(job | {"seconds": seconds}))
 
 
 if __name__ == "__main__":

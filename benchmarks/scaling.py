@@ -1,15 +1,14 @@
-"""Whether ten times the batch, or ten times the context, costs more time or memory than its operations explain.
+"""Measures whether ten times the batch, or ten times the context, costs more time or memory than its FLOPs explain.
 
-    python benchmarks/scaling.py [--steps 5]
+    python benchmarks/scaling.py [--steps 5] [--prompt-tokens 256] [--reply-tokens 16]
 
-A step samples groups of 8 replies to random prompts, and trains on them. Each size is a child process of its own, whose
-first step is a warm-up. Memory is the peak PSS, less what no size changes: the loaded process, the gradient and AdamW's
-state.
+A step samples groups of 8 replies to random prompts, and trains on them. Each size runs in a child process of its own,
+whose first step is a warm-up. Memory is the peak PSS, less the part that no size changes: the loaded process, the
+gradient and AdamW's state.
 """
 
 import argparse
 import json
-import os
 import random
 import sys
 import tempfile
@@ -19,91 +18,137 @@ from statistics import median
 from typing import NamedTuple
 
 import psutil
+from common import MODEL, argument_parser, hide_gpus
 from measure import run_for_peak_memory
-from side_by_side import MODEL
 
-REPLIES, SEQ_LEN = 8, 4096
+GROUP_SIZE = 8
+SEQ_LEN = 4096
+PASSES_PER_STEP = 4
+"""A step costs four forward passes: one to sample, one to train, and two for the backward pass."""
 
 
 class Size(NamedTuple):
+    """The shape of a step's batch."""
+
     groups: int
-    prompt: int
-    reply: int
+    prompt_tokens: int
+    reply_tokens: int
 
-    def counts(self) -> tuple[int, int, float]:
-        """Tokens read, tokens predicted, and pairs of a query and a key."""
-        read = self.reply - 1
-        pairs = self.prompt * (self.prompt + 1) / 2 + REPLIES * read * (self.prompt + (read + 1) / 2)
-        return self.groups * (self.prompt + REPLIES * read), self.groups * REPLIES * self.reply, self.groups * pairs
+    @property
+    def reply_inputs(self) -> int:
+        """How many tokens of a reply the model reads. The last one is only predicted."""
+        return self.reply_tokens - 1
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens the model reads, if it reads each prompt once."""
+        return self.groups * (self.prompt_tokens + GROUP_SIZE * self.reply_inputs)
 
-SIZES = {"base": Size(1, 256, 16), "10x batch": Size(10, 256, 16), "10x context": Size(1, 2560, 160)}
+    @property
+    def targets(self) -> int:
+        """How many tokens the model predicts."""
+        return self.groups * GROUP_SIZE * self.reply_tokens
+
+    @property
+    def attended_pairs(self) -> float:
+        """How many pairs of a query and a key attention computes."""
+        per_prompt = self.prompt_tokens * (self.prompt_tokens + 1) / 2
+        per_reply = self.reply_inputs * (self.prompt_tokens + (self.reply_inputs + 1) / 2)
+        return self.groups * (per_prompt + GROUP_SIZE * per_reply)
 
 
 def run_steps(size: Size, steps: int) -> dict:
+    """In the child, run the steps. Return their seconds, and the bytes of memory that do not depend on the size."""
     import numpy as np
+    from bare_trainer import BareTrainer
 
     from ramet.model import model_files, packed_weights
+    from ramet.model.config import TrainerModelConfig
     from ramet.model.device import Device
     from ramet.model.hf import load
     from ramet.records import Request, Sample, targets_at
     from ramet.sample.config import EngineConfig
     from ramet.sample.engine.core import Engine
-    from ramet.train.config import TrainerConfig
-    from ramet.train.trainer import ForestTrainer
+    from ramet.sample.engine.scheduler import SequenceState
 
-    def sample_of(job) -> Sample:
-        fields = {"logprob": job.completion.logprobs, "advantage": rng.gauss(), "rl_weight": 1, "temperature": 1}
-        return Sample(np.array(job.tokens), targets_at(range(size.prompt, len(job.tokens)), **fields))
+    rng = random.Random(0)
 
-    folder, config, rng = model_files.fetch(MODEL), TrainerConfig(), random.Random(0)
-    model = load.load_model(
-        MODEL, folder, load.load_config(MODEL, folder, SEQ_LEN), Device().torch_device, config.model
-    )
-    engine, trainer = Engine(model, EngineConfig(), SEQ_LEN, str), ForestTrainer(model, config)
-    fixed = psutil.Process().memory_full_info().pss + 3 * sum(weight.nbytes for weight in model.parameters())
-    result = {"fixed": fixed, "sampling": [], "training": []}
+    def with_random_advantage(sequence: SequenceState) -> Sample:
+        reply = range(size.prompt_tokens, len(sequence.tokens))
+        logprobs = sequence.completion.logprobs
+        targets = targets_at(reply, logprob=logprobs, advantage=rng.gauss(), rl_weight=1, temperature=1)
+        return Sample(np.array(sequence.tokens), targets)
+
+    folder = model_files.fetch(MODEL)
+    hf_config = load.load_config(MODEL, folder, SEQ_LEN)
+    model = load.load_model(MODEL, folder, hf_config, Device().torch_device, TrainerModelConfig())
+    engine = Engine(model, EngineConfig(), SEQ_LEN, decode=str)
+    trainer = BareTrainer(model, "rl")
+    # The gradient and AdamW's two moments do not exist yet. Each will be as large as the weights.
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    fixed_bytes = psutil.Process().memory_full_info().pss + 3 * weight_bytes
+
+    sampling_seconds = []
+    training_seconds = []
     for step in range(1, steps + 2):
-        prompts = [rng.choices(range(100, 10_000), k=size.prompt) for _ in range(size.groups)]
+        prompts = [rng.choices(range(100, 10_000), k=size.prompt_tokens) for _ in range(size.groups)]
         started = time.perf_counter()
         engine.publish(step)
-        jobs = [engine.add(Request(prompt, size.reply, seed=seed)) for seed, prompt in enumerate(prompts * REPLIES)]
+        sequences = []
+        for seed, prompt in enumerate(prompts * GROUP_SIZE):
+            sequences.append(engine.add(Request(prompt, size.reply_tokens, seed=seed)))
         while engine.busy:
             engine.step()
-        packed_weights.drop_trained(model)
+        packed_weights.drop_trained(model)  # A session also frees the engine's copies before it trains.
         sampled = time.perf_counter()
-        assert trainer.step(step, list(map(sample_of, jobs))).updated
-        if step > 1:
-            result["sampling"].append(sampled - started)
-            result["training"].append(time.perf_counter() - sampled)
-    return result
+        trainer.step([with_random_advantage(sequence) for sequence in sequences])
+        training_seconds.append(time.perf_counter() - sampled)
+        sampling_seconds.append(sampled - started)
+    return {"fixed_bytes": fixed_bytes, "sampling": sampling_seconds[1:], "training": training_seconds[1:]}
 
 
-def measure(name: str, steps: int) -> dict[str, float]:
+def measure(size: Size, steps: int) -> dict[str, float]:
+    """Run one size in a child process, and return its figures by their units."""
+    command = [sys.executable, __file__, "--steps", str(steps), "--child", *map(str, size)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        peak = run_for_peak_memory([sys.executable, __file__, "--child", name, "--steps", str(steps)], log)
+        peak_bytes = run_for_peak_memory(command, log)
         result = json.loads(log.read_text().splitlines()[-1])
-    seconds = {f"{part} s": median(result[part]) for part in ("sampling", "training")}
-    return seconds | {"GB": (peak - result["fixed"]) / 1e9, "GB in all": peak / 1e9}
+    return {
+        "sampling s": median(result["sampling"]),
+        "training s": median(result["training"]),
+        "GB": (peak_bytes - result["fixed_bytes"]) / 1e9,
+        "GB in all": peak_bytes / 1e9,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--child", choices=SIZES, help=argparse.SUPPRESS)
-    args, os.environ["CUDA_VISIBLE_DEVICES"] = parser.parse_args(), ""
+    parser = argument_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one warm-up")
+    parser.add_argument("--prompt-tokens", type=int, default=256, help="the length of a prompt at the base size")
+    parser.add_argument("--reply-tokens", type=int, default=16, help="the length of a reply at the base size")
+    parser.add_argument("--child", type=int, nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    hide_gpus()
     if args.child:
-        print(json.dumps(run_steps(SIZES[args.child], args.steps)))
+        print(json.dumps(run_steps(Size(*args.child), args.steps)))
         return
-    figures = {name: measure(name, args.steps) for name in SIZES}
-    from floor import ForwardCost  # only now, as torch in this process would lower the children's PSS
+
+    sizes = {
+        "base": Size(1, args.prompt_tokens, args.reply_tokens),
+        "10x batch": Size(10, args.prompt_tokens, args.reply_tokens),
+        "10x context": Size(1, 10 * args.prompt_tokens, 10 * args.reply_tokens),
+    }
+    figures = {name: measure(size, args.steps) for name, size in sizes.items()}
+
+    from floor import ForwardCost  # With torch in this process earlier, the children's PSS would have been lower.
 
     cost = ForwardCost.of(MODEL)
-    for name, size in SIZES.items():
-        figures[name] |= {"GFLOP": 4 * cost.flops(*size.counts()) / 1e9, "tokens": size.counts()[0]}
-        shown = (f"{value:.2f} {unit} ({value / figures['base'][unit]:.1f}x)" for unit, value in figures[name].items())
-        print(f"{name}: {', '.join(shown)}")
+    for name, size in sizes.items():
+        figures[name]["GFLOP"] = PASSES_PER_STEP * cost.flops(size.tokens, size.targets, size.attended_pairs) / 1e9
+        figures[name]["tokens"] = size.tokens
+        cells = [f"{value:.2f} {unit} ({value / figures['base'][unit]:.1f}x)" for unit, value in figures[name].items()]
+        print(f"{name}: {', '.join(cells)}")
 
 
 if __name__ == "__main__":

@@ -1,67 +1,77 @@
-"""Holds `ramet serve` under many concurrent clients: the real openai client, half of them streaming.
+"""Measures the throughput and the latency of `ramet serve` under many concurrent clients.
 
-python benchmarks/serve_clients.py [--clients 256] [--requests 2]
+    python benchmarks/serve_clients.py [--clients 256] [--requests 2]
+
+The clients use the real `openai` library, and half of the requests stream. If any request fails, so does the benchmark.
 """
 
-import argparse
 import asyncio
-import os
-import subprocess
-import sys
 import time
 from statistics import median
+from typing import NamedTuple
 
 import openai
-from side_by_side import MODEL
+from common import API_KEY, MODEL, argument_parser, running_server
 
-KEY = "benchmark"
 NEW_TOKENS = 16
 
 
-async def ask(client: openai.AsyncOpenAI, number: int) -> tuple[int, float]:
-    """The reply's tokens, and its seconds."""
+class Answer(NamedTuple):
+    """The size of one reply, and how long its client waited for it."""
+
+    tokens: int
+    seconds: float
+
+
+async def ask(client: openai.AsyncOpenAI, number: int) -> Answer:
+    """Send one chat request, which streams if its number is odd."""
     started = time.monotonic()
     messages = [{"role": "user", "content": f"Tell me a story about the number {number}."}]
     request = {"model": MODEL, "messages": messages, "max_tokens": NEW_TOKENS}
     if number % 2:
         stream = await client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
-        answer = [chunk async for chunk in stream][-1]
+        chunks = [chunk async for chunk in stream]
+        usage = chunks[-1].usage
     else:
-        answer = await client.chat.completions.create(**request)
-    return answer.usage.completion_tokens, time.monotonic() - started
+        response = await client.chat.completions.create(**request)
+        usage = response.usage
+    return Answer(usage.completion_tokens, time.monotonic() - started)
 
 
-async def load(url: str, clients: int, requests: int) -> None:
-    async def one_client(number: int) -> list:
-        asked = (ask(client, number + clients * turn) for turn in range(requests))
-        return [(await asyncio.gather(request, return_exceptions=True))[0] for request in asked]
+async def measure(base_url: str, clients: int, requests_per_client: int) -> None:
+    answers = []
+    failures = []
 
-    async with openai.AsyncOpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
+    async def run_client(client_number: int) -> None:
+        for turn in range(requests_per_client):
+            try:
+                answers.append(await ask(client, client_number + clients * turn))
+            except Exception as error:
+                failures.append(error)
+
+    async with openai.AsyncOpenAI(base_url=base_url, api_key=API_KEY, max_retries=0) as client:
         started = time.monotonic()
-        outcomes = [one for own in await asyncio.gather(*map(one_client, range(clients))) for one in own]
-    failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        await asyncio.gather(*map(run_client, range(clients)))
+    elapsed = time.monotonic() - started
+
     if failures:
-        raise SystemExit(f"{len(failures)} of {len(outcomes)} requests failed. The first: {failures[0]!r}")
-    tokens, seconds = zip(*outcomes, strict=True)
+        total = clients * requests_per_client
+        raise SystemExit(f"{len(failures)} of {total} requests failed. The first: {failures[0]!r}")
+    rate = sum(answer.tokens for answer in answers) / elapsed
+    latencies = [answer.seconds for answer in answers]
     print(
-        f"{clients} clients, {len(outcomes)} requests, none failed; {sum(tokens) / (time.monotonic() - started):.0f}"
-        f" new tokens a second; a request takes {median(seconds):.1f} s at the median, and {max(seconds):.1f} s at most"
+        f"{clients} clients, {len(answers)} requests, none failed; {rate:.0f} new tokens a second;"
+        f" a request takes {median(latencies):.1f} s at the median, and {max(latencies):.1f} s at most"
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--clients", type=int, default=256)
-    parser.add_argument("--requests", type=int, default=2, help="of each client, one after the other")
+    parser.add_argument("--requests", type=int, default=2, help="how many each client sends, one after the other")
     args = parser.parse_args()
-    command = [sys.executable, "-m", "ramet", "serve", "--model.name", MODEL]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"RAMET_API_KEY": KEY}
-    ) as server:
-        try:
-            asyncio.run(load(server.stdout.readline().split()[-1], args.clients, args.requests))
-        finally:
-            server.terminate()
+    with running_server(MODEL) as server:
+        asyncio.run(measure(server.base_url, args.clients, args.requests))
 
 
 if __name__ == "__main__":

@@ -3,37 +3,60 @@
     python benchmarks/sft_step.py [--data FOLDER] [--workloads plain system] [--steps 5]
 
 Both sides fine-tune the whole model in fp32 on the same GSM8K rows at each step, with the loss on the answer and its
-end token. Each run is a child process of its own, one after the other; its first step is a warm-up.
-TRL's fastest micro-batch size is the peer for both time and memory.
+end token. The runs are child processes, one after the other, and the first step of each is a warm-up.
+Both time and memory are compared with TRL at its fastest micro-batch size.
 """
 
 import argparse
 import json
 import math
-import os
-import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
+from typing import TYPE_CHECKING
 
-from measure import run_for_peak_memory
-from side_by_side import MODEL, Run, listed, parse_arguments, print_comparison, read_gsm8k
+from common import HERE, MODEL, format_numbers, hide_gpus
+from side_by_side import (
+    Run,
+    parse_arguments,
+    print_comparison,
+    print_share_of_floor,
+    read_gsm8k,
+    rows_of_step,
+    run_ramet,
+    run_trl,
+)
 
-HERE = Path(__file__).resolve().parent
+if TYPE_CHECKING:
+    from floor import ForwardCost
+
 BATCH_SIZE = 16
 SEQ_LEN = 2048
-# No weight decay, since TRL spares the norms from it and ramet does not.
+# There is no weight decay, since TRL spares the norms from it and ramet does not.
 OPTIM = {"lr": 2e-5, "weight_decay": 0.0, "betas1": 0.9, "betas2": 0.999, "max_norm": 1.0}
-# Each side has its micro-batch size chosen. On plain rows, memory counts too, and 400 tokens are about two rows.
-MICRO_BATCH_TOKENS = {"plain": 400, "system": "auto"}
-LOSS_TOLERANCE = 1e-4  # relative: fp32 sums in another order
+LOSS_TOLERANCE = 1e-4
+"""The sides' losses may differ by this share, because they add fp32 numbers in different orders."""
+SYSTEM_PROMPT = (HERE / "sft_system_prompt.txt").read_text().strip()
+"""This has 300 tokens."""
 
 Conversation = list[dict[str, str]]
 
-# What comes before each question. Given no system prompt, the model's template puts in a one-line prompt of its own.
-WORKLOADS: dict[str, Conversation] = {
-    "plain": [],
-    "system": [{"role": "system", "content": (HERE / "sft_system_prompt.txt").read_text().strip()}],  # 300 tokens
+
+@dataclass(frozen=True)
+class Workload:
+    """What the rows start with, and how ramet splits them."""
+
+    opening: Conversation
+    """The messages before each question. Without a system prompt, the model's template adds one of a single line."""
+    micro_batch_tokens: int | str
+    """ramet's micro-batch size, which is chosen for the workload as TRL's is."""
+
+
+WORKLOADS = {
+    # On plain rows memory counts too, and 400 tokens are about two rows.
+    "plain": Workload(opening=[], micro_batch_tokens=400),
+    "system": Workload(opening=[{"role": "system", "content": SYSTEM_PROMPT}], micro_batch_tokens="auto"),
 }
 
 
@@ -44,60 +67,43 @@ def build_conversations(rows: list[dict[str, str]], opening: Conversation) -> li
     ]
 
 
-def run_ramet(folder: Path, rows: Path, steps: int, tokens: int | str) -> Run:
-    config = {
-        "max_steps": steps + 1,
-        "micro_batch_tokens": tokens,
-        "output_dir": str(folder),
-        "run": {"name": "ramet"},
+def ramet_config(rows_file: Path, workload: Workload) -> dict:
+    return {
+        "micro_batch_tokens": workload.micro_batch_tokens,
         "model": {"name": MODEL},
         "optim": {"type": "adamw", **OPTIM},
-        "data": {"name": str(rows), "batch_size": BATCH_SIZE, "seq_len": SEQ_LEN, "shuffle": False},
+        "data": {"name": str(rows_file), "batch_size": BATCH_SIZE, "seq_len": SEQ_LEN, "shuffle": False},
     }
-    file = folder / "ramet.json"
-    file.write_text(json.dumps(config))
-    peak = run_for_peak_memory([sys.executable, "-m", "ramet", "sft", "@", str(file)], folder / "ramet.log")
-    return Run.read(folder / "ramet" / "metrics.jsonl", steps, peak)
 
 
-def run_trl(folder: Path, rows: Path, steps: int, micro_batch: int) -> Run:
-    output = folder / f"trl-{micro_batch}"
-    output.mkdir()
-    job = {
-        "model": MODEL,
-        "rows": str(rows),
-        "output_dir": str(output),
-        "max_steps": steps + 1,
-        "optim": OPTIM,
-        "batch_size": BATCH_SIZE,
-        "micro_batch": micro_batch,
-    }
-    file = output / "job.json"
-    file.write_text(json.dumps(job))
-    peak = run_for_peak_memory([sys.executable, str(HERE / "sft_trl.py"), str(file)], output / "log")
-    return Run.read(output / "metrics.jsonl", steps, peak)
+def trl_job(rows_file: Path) -> dict:
+    return {"model": MODEL, "rows": str(rows_file), "optim": OPTIM, "batch_size": BATCH_SIZE}
 
 
-def run_workload(folder: Path, conversations: list[Conversation], args: argparse.Namespace) -> dict[str, Run]:
-    folder.mkdir()
-    file = folder / "rows.jsonl"
-    file.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
+def run_workload(
+    folder: Path, conversations: list[Conversation], workload: Workload, args: argparse.Namespace
+) -> dict[str, Run]:
+    """Run the sides that the flags ask for, print each as it ends, and return them by name."""
+    rows_file = folder / "rows.jsonl"
+    rows_file.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
     runs = {}
     if args.only != "trl":
-        runs["ramet"] = run_ramet(folder, file, args.steps, MICRO_BATCH_TOKENS[folder.name])
+        runs["ramet"] = run_ramet("sft", ramet_config(rows_file, workload), folder, args.steps)
         print_run("ramet", runs["ramet"])
     if args.only != "ramet":
         for micro_batch in sorted(set(args.trl_micro_batches)):
             name = f"TRL, micro-batch {micro_batch}"
-            runs[name] = run_trl(folder, file, args.steps, micro_batch)
+            runs[name] = run_trl("sft_trl.py", trl_job(rows_file), folder, args.steps, micro_batch)
             print_run(name, runs[name])
     return runs
 
 
 def print_run(name: str, run: Run) -> None:
-    flat, computed, trained = (mean(run.values(f"tokens/{kind}")) for kind in ("flat", "computed", "trained"))
+    flat = mean(run.values("tokens/flat"))
+    computed = mean(run.values("tokens/computed"))
+    trained = mean(run.values("tokens/trained"))
     print(
-        f"  {name}: steps of {listed(run.values('time/step'))} s; peak PSS {run.peak_bytes / 1e9:.2f} GB;"
+        f"  {name}: steps of {format_numbers(run.values('time/step'))} s; peak PSS {run.peak_bytes / 1e9:.2f} GB;"
         f" first loss {run.warm_up['loss/mean']:.5f}, last {run.steps[-1]['loss/mean']:.5f};"
         f" {flat:.0f} tokens a step, {computed:.0f} computed, {trained:.0f} trained",
         flush=True,
@@ -105,8 +111,11 @@ def print_run(name: str, run: Run) -> None:
 
 
 def check_same_work(runs: dict[str, Run]) -> None:
-    (first_name, first), *others = runs.items()
-    for name, run in others:
+    """End the benchmark unless all runs trained as many tokens, and began with the same loss."""
+    first_name, *other_names = runs
+    first = runs[first_name]
+    for name in other_names:
+        run = runs[name]
         if run.values("tokens/trained") != first.values("tokens/trained"):
             difference = "the number of trained tokens"
         elif not math.isclose(run.warm_up["loss/mean"], first.warm_up["loss/mean"], rel_tol=LOSS_TOLERANCE):
@@ -119,43 +128,46 @@ def check_same_work(runs: dict[str, Run]) -> None:
         )
 
 
-def needed_flops(cost, sequences: list[list[int]], step: dict) -> float:
-    """A forward and a backward pass (twice its cost), with each shared prefix once."""
+def needed_flops(cost: "ForwardCost", sequences: list[list[int]], step: dict) -> float:
+    """Return the FLOPs of a forward pass and a backward pass of twice its cost, with each shared prefix once."""
+    # Each distinct prefix stands for one token to compute, which attends to as many tokens as the prefix has.
     # A row ends with its end token, which is predicted but never read, and a newline, which is neither.
-    nodes = {tuple(ids[:length]) for ids in sequences for length in range(1, len(ids) - 1)}
-    return 3 * cost.flops(len(nodes), step["tokens/trained"], sum(map(len, nodes)))
+    prefixes = {tuple(ids[:length]) for ids in sequences for length in range(1, len(ids) - 1)}
+    attended_pairs = sum(len(prefix) for prefix in prefixes)
+    return 3 * cost.flops(len(prefixes), step["tokens/trained"], attended_pairs)
 
 
 def print_floors(results: dict[str, dict[str, Run]], conversations: dict[str, list[Conversation]]) -> None:
-    # Imported only now: torch in this process would share pages with the children, and lower their PSS.
-    from floor import ForwardCost, matrix_rate
+    # With torch in this process earlier, it would have shared pages with the children, and lowered their PSS.
+    from floor import ForwardCost, matmul_rate
     from transformers import AutoTokenizer
 
-    rate, cost, tokenizer = matrix_rate(), ForwardCost.of(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    rate = matmul_rate()
+    cost = ForwardCost.of(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     print(f"Share of the floor: needed FLOPs at this machine's {rate / 1e9:.0f} GFLOP/s, over the time taken")
     for workload, runs in results.items():
-        ids = tokenizer.apply_chat_template(conversations[workload], return_dict=False)
+        sequences = tokenizer.apply_chat_template(conversations[workload], return_dict=False)
         for name, run in runs.items():
-            floors, shares = [], []
+            floor_seconds = []
             for step in run.steps:
-                batch = ids[(step["step"] - 1) * BATCH_SIZE :][:BATCH_SIZE]
-                floors.append(needed_flops(cost, batch, step) / rate)
-                shares.append(floors[-1] / step["time/step"])
-            print(f"  {workload}, {name}: {median(shares):.0%} (floors of {listed(floors)} s)")
+                batch = rows_of_step(sequences, step["step"], BATCH_SIZE)
+                floor_seconds.append(needed_flops(cost, batch, step) / rate)
+            print_share_of_floor(f"{workload}, {name}", run, floor_seconds)
 
 
 def main() -> None:
     args = parse_arguments(__doc__, list(WORKLOADS), BATCH_SIZE, micro_batches=[1, 2, 4])
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # ramet would take a GPU if it saw one
+    hide_gpus()
     rows = read_gsm8k(args.data, (args.steps + 1) * BATCH_SIZE)
-    conversations = {name: build_conversations(rows, WORKLOADS[name]) for name in args.workloads}
+    conversations = {name: build_conversations(rows, WORKLOADS[name].opening) for name in args.workloads}
     results = {}
-    with tempfile.TemporaryDirectory(prefix="sft-step-") as scratch:
-        for name in conversations:
-            print(f"{name}: {BATCH_SIZE} rows a step", flush=True)
-            results[name] = run_workload(Path(scratch, name), conversations[name], args)
-            print_comparison(results[name])
-            check_same_work(results[name])
+    for name in conversations:
+        print(f"{name}: {BATCH_SIZE} rows a step", flush=True)
+        with tempfile.TemporaryDirectory(prefix="sft-step-") as folder:
+            results[name] = run_workload(Path(folder), conversations[name], WORKLOADS[name], args)
+        print_comparison(results[name])
+        check_same_work(results[name])
     print_floors(results, conversations)
 
 

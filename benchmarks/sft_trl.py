@@ -1,4 +1,7 @@
-"""TRL's side of the SFT benchmark: `python sft_trl.py JOB.json` trains, and writes lines of measurements a step."""
+"""Runs TRL's side of `sft_step.py`, as `python sft_trl.py JOB.json`.
+
+It trains as the job says, and writes each step's measurements to `metrics.jsonl`, under the keys that ramet uses.
+"""
 
 import json
 import sys
@@ -12,6 +15,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 UNTRAINED = -100
+"""The label that transformers gives a token which is left out of the loss."""
 
 
 class StepLog(TrainerCallback):
@@ -22,7 +26,7 @@ class StepLog(TrainerCallback):
         self.tokens = Counter()
 
     def count_tokens(self, model, args, inputs: dict) -> None:
-        """A hook on the model, so that the counts are of what it was really given."""
+        """Count a micro-batch's tokens. This is a hook on the model, so it sees what the model is really given."""
         self.tokens["tokens/flat"] += int(inputs["attention_mask"].sum())
         self.tokens["tokens/computed"] += inputs["input_ids"].numel()
         self.tokens["tokens/trained"] += int((inputs["labels"] != UNTRAINED).sum())
@@ -33,7 +37,8 @@ class StepLog(TrainerCallback):
     def on_step_end(self, args, state, control, **_) -> None:
         now = time.perf_counter()
         self.write({"step": state.global_step, "time/step": now - self.updated_at, **self.tokens})
-        self.updated_at, self.tokens = now, Counter()
+        self.updated_at = now
+        self.tokens = Counter()
 
     def on_log(self, args, state, control, logs: dict, **_) -> None:
         if "loss" in logs:
@@ -45,7 +50,7 @@ class StepLog(TrainerCallback):
 
 
 def tokenized(tokenizer, messages: list[dict[str, str]]) -> dict[str, list[int]]:
-    """Trains the last turn up to its end token.
+    """Return a conversation's token ids, with labels that train the last turn up to its end token.
 
     Given the messages as a prompt and a completion, TRL would also train the newline that the template puts after it.
     """
@@ -56,13 +61,19 @@ def tokenized(tokenizer, messages: list[dict[str, str]]) -> dict[str, list[int]]
 
 
 def sorted_within_steps(rows: list[dict], batch_size: int) -> list[dict]:
-    """Each step keeps its rows, and each micro-batch gets rows of like length, which need little padding."""
-    steps = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    return [row for step in steps for row in sorted(step, key=lambda row: -len(row["input_ids"]))]
+    """Sort each step's rows by length, so that a micro-batch needs little padding. No row moves to another step."""
+    ordered = []
+    for start in range(0, len(rows), batch_size):
+        step_rows = rows[start : start + batch_size]
+        ordered += sorted(step_rows, key=lambda row: len(row["input_ids"]), reverse=True)
+    return ordered
 
 
 def fastest_config(job: dict) -> SFTConfig:
-    """The loss is left at its default, which runs the output head in chunks and never holds all the logits."""
+    """Return the settings with which TRL does the job fastest on a CPU.
+
+    The loss is left at its default, which runs the output head in chunks and never holds all the logits.
+    """
     return SFTConfig(
         output_dir=job["output_dir"],
         max_steps=job["max_steps"],
@@ -97,7 +108,8 @@ def fastest_config(job: dict) -> SFTConfig:
 
 def main(job: dict) -> None:
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
-    rows = [tokenized(tokenizer, json.loads(line)["messages"]) for line in Path(job["rows"]).read_text().splitlines()]
+    lines = Path(job["rows"]).read_text().splitlines()
+    rows = [tokenized(tokenizer, json.loads(line)["messages"]) for line in lines]
     log = StepLog(Path(job["output_dir"]) / "metrics.jsonl")
     trainer = SFTTrainer(
         model=job["model"],
@@ -108,9 +120,9 @@ def main(job: dict) -> None:
     )
 
     def check_pass(module, inputs, output) -> None:
-        """Stops the run if a TRL release reads the settings above in another way."""
+        """Stop the run if a release of TRL reads the settings above in another way."""
         if output.dtype != torch.float32 or trainer.model.is_activation_checkpointing:
-            raise RuntimeError("TRL is not running in plain fp32 without checkpointing")
+            raise RuntimeError("TRL is not running in plain fp32 without activation checkpointing.")
 
     trainer.model.model.layers[0].mlp.register_forward_hook(check_pass)
     trainer.model.register_forward_pre_hook(log.count_tokens, with_kwargs=True)

@@ -1,37 +1,36 @@
-"""Peak memory per rank of a whole `ramet sft` run: loading, two AdamW steps, a checkpoint and the export.
+"""Measures the peak memory of a rank over a whole `ramet sft` run: loading, two steps, a checkpoint and the export.
 
-    python benchmarks/sharded_memory.py [--ranks 1 2 4]
+    python benchmarks/sharded_memory.py [--ranks 1 2 4] [--layers 32]
 
-The model is a random Llama of 440 million weights, and the batch is small, so weights and optimizer state dominate.
+The model is a random Llama of 440 million weights, and the batch is small, so the weights and AdamW's state dominate.
 """
 
-import argparse
-import contextlib
-import json
-import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
+from common import MODEL, argument_parser, ramet_command
+from measure import memory_status_bytes
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 32, "num_attention_heads": 16}
+POLL_SECONDS = 0.2
 
 
-def save_model(folder: Path) -> None:
-    AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=2048, **SIZES), dtype=torch.bfloat16).save_pretrained(
-        folder
+def save_model(folder: Path, layers: int) -> None:
+    config = LlamaConfig(
+        vocab_size=2048, hidden_size=1024, intermediate_size=3072, num_hidden_layers=layers, num_attention_heads=16
     )
-    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
 
 
-def peak_of_ranks(folder: Path, ranks: int) -> int:
-    """The largest high-water mark of resident memory among them. One rank runs in the launcher itself."""
+def peak_bytes_of_a_rank(folder: Path, ranks: int) -> int:
+    """Run SFT on that many ranks, and return the highest resident memory that any of them reaches."""
     config = {
         "max_steps": 2,
         "output_dir": str(folder / "runs"),
@@ -39,15 +38,15 @@ def peak_of_ranks(folder: Path, ranks: int) -> int:
         "deployment": {"num_train_devices": ranks},
         "data": {"type": "fake", "batch_size": 4, "seq_len": 16},
     }
-    (folder / "sft.json").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "ramet", "sft", "@", folder / "sft.json"]
-    launcher, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    launcher = psutil.Popen(ramet_command("sft", config, folder / "sft.json"), stdout=subprocess.DEVNULL)
+    peak = 0
     while launcher.poll() is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            for process in launcher.children(recursive=True) if ranks > 1 else [launcher]:
-                if mark := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()):
-                    peak = max(peak, 1024 * int(mark[1]))
-        time.sleep(0.2)
+        with suppress(psutil.Error, OSError):  # A process may just have ended.
+            # A single rank runs in the launcher itself.
+            processes = launcher.children(recursive=True) if ranks > 1 else [launcher]
+            for process in processes:
+                peak = max(peak, memory_status_bytes(process.pid, "VmHWM"))
+        time.sleep(POLL_SECONDS)
     if launcher.returncode:
         raise SystemExit(f"The run on {ranks} ranks failed.")
     shutil.rmtree(folder / "runs")
@@ -55,14 +54,18 @@ def peak_of_ranks(folder: Path, ranks: int) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
-    counts, peaks = parser.parse_args().ranks, []
+    parser = argument_parser(__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4], help="each number is a run of its own")
+    parser.add_argument("--layers", type=int, default=32)
+    args = parser.parse_args()
+    baseline = args.ranks[0]
+    peaks = {}
     with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder, "model"))
-        for ranks in counts:
-            peaks.append(peak_of_ranks(Path(folder), ranks))
-            print(f"{ranks} ranks: {peaks[-1] / 1e9:.2f} GB each, {peaks[-1] / peaks[0]:.0%} of that with {counts[0]}")
+        save_model(Path(folder, "model"), args.layers)
+        for ranks in args.ranks:
+            peaks[ranks] = peak_bytes_of_a_rank(Path(folder), ranks)
+            share = peaks[ranks] / peaks[baseline]
+            print(f"{ranks} ranks: {peaks[ranks] / 1e9:.2f} GB each, {share:.0%} of that with {baseline}")
 
 
 if __name__ == "__main__":
