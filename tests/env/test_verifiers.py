@@ -9,7 +9,7 @@ import pytest
 
 import ramet
 from ramet.env.config import EnvConfig
-from ramet.env.environment import load_environment
+from ramet.env.loading import load_environment
 from ramet.errors import RunError, UserError
 from tests.runs import lines, rl_config, steps
 

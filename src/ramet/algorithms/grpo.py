@@ -14,14 +14,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from ramet.algorithms.base import (
-    Algorithm,
-    Trajectory,
-    assign_advantages,
-    token_array,
-    trained_turns,
-    trajectories_of,
-)
+from ramet.algorithms.base import Algorithm, Trajectory, assign_advantages, token_array, trained_turns, trajectories_of
 from ramet.algorithms.config import (
     EchoConfig,
     GroupBaselineConfig,

@@ -29,7 +29,7 @@ from ramet.recipes.supervision import RunContext
 from ramet.records import Metrics, Scorer
 from ramet.runtime.batches import TokenLoss
 from ramet.runtime.model_registry import ModelRegistry
-from ramet.runtime.preflight import check_models
+from ramet.runtime.preflight import check_models, starting_folder
 from ramet.train.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -159,8 +159,6 @@ class Validation:
 
 async def main(config: SFTConfig, context: RunContext) -> None:
     """Check the data, open the session, train, and export the model."""
-    from ramet.runtime.worker import starting_folder  # This imports torch, which a dry run does without.
-
     monitor = context.monitor
     stop = context.stop
     resume = ResumePoint(context)

@@ -48,7 +48,7 @@ from ramet.runtime.generation import SamplingOptions, checked_prompts, sample_re
 from ramet.runtime.sequence_loss import linearise
 from ramet.runtime.session_sampler import SessionSampler
 from ramet.runtime.tokenizer import NO_TOKEN_LIMIT, check_embedding, load_renderer
-from ramet.runtime.worker import ModelWorker, WorkerSpec, starting_folder
+from ramet.runtime.worker import ModelWorker, WorkerSpec
 from ramet.runtime.worker_group import LocalWorkers, WorkerGroup
 from ramet.sample.engine.embedded import EmbeddedSampler
 from ramet.sample.remote.pool import EnginePool
@@ -386,7 +386,7 @@ class AsyncSession(Watched):
             raise UserError(f"[deployment] has {self.config.deployment.nodes} nodes, so it must run in a Slurm job.")
 
         name = self.config.model.name
-        folder = starting_folder(name, self._checkpoint)  # A download happens once, before other processes start.
+        folder = preflight.starting_folder(name, self._checkpoint)  # Any download comes before other processes start.
         self._max_length = architecture.context_limit(load.load_config(name, folder, self.config.seq_len))
         self.config = self.config.fitted_to(self._max_length)
         self.renderer = load_renderer(name, folder, self.config.renderer, self.config.context)

@@ -1,16 +1,18 @@
-"""Checks a session's config before any process is started or any weight is read. This module does not import torch.
+"""Checks a session's config and finds its model's files, before any process is started or any weight is read.
 
 A function that cannot make one of its checks on this machine, or without the network, returns a phrase for what it
 skipped. A dry run prints each of those after "Not checked:".
 """
 
 import shutil
+from pathlib import Path
 
 from ramet.checkpoint.folder import STATE_FILE, verified_state
 from ramet.cluster.placement import plan_processes
 from ramet.config.schemas import SessionConfig
 from ramet.errors import UserError
 from ramet.model import model_files
+from ramet.model.lora.adapter import AdapterRecord
 from ramet.model.parallel.dims import plan_parallelism
 from ramet.sample.config import API_KEY_VARIABLE
 from ramet.system.host_memory import total_host_memory
@@ -93,6 +95,17 @@ def check_models(names: list[str], seq_len: int, offline: bool) -> list[str]:
 
         load.load_config(name, folder, seq_len)
     return skipped
+
+
+def starting_folder(name: str, checkpoint: Path | None) -> Path:
+    """Return the folder of the model that training starts from, and download it if it is on the hub.
+
+    A LoRA checkpoint holds only its adapter, which must go back on the very weights that it was trained on.
+    """
+    adapter = AdapterRecord.read(checkpoint) if checkpoint else None
+    if checkpoint and adapter and not adapter.continued:
+        return adapter.find_base(checkpoint)
+    return model_files.fetch(name)
 
 
 def check_not_damaged(name: str) -> None:

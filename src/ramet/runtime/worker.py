@@ -38,17 +38,6 @@ from ramet.weights.sender import WeightSender
 from ramet.weights.vllm_adapters import vllm_refusal
 
 
-def starting_folder(name: str, checkpoint: Path | None) -> Path:
-    """Return the folder of the model that training starts from, and download it if it is on the hub.
-
-    A LoRA checkpoint holds only its adapter, which must go back on the very weights that it was trained on.
-    """
-    adapter = AdapterRecord.read(checkpoint) if checkpoint else None
-    if checkpoint and adapter and not adapter.continued:
-        return adapter.find_base(checkpoint)
-    return model_files.fetch(name)
-
-
 @dataclass(frozen=True)
 class WorkerSpec:
     """Tells a worker what to load. It is sent to every rank."""

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from ramet.config.loader import load_dict
 from ramet.env.config import EnvConfig
-from ramet.env.environment import load_environment
+from ramet.env.loading import load_environment
 from ramet.rollouts import Reply
 
 ROW = {"question": "2 + 2?", "answer": "4", "level": 1}

@@ -17,7 +17,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ramet.env.environment import Environment, load_environment
+from ramet.env.environment import Environment
 from ramet.env.error_reports import reporting_to, watch_background_errors
 from ramet.env.jobs import (
     EnvironmentInfo,
@@ -29,6 +29,7 @@ from ramet.env.jobs import (
     ScoreGroupJob,
     WorkerJob,
 )
+from ramet.env.loading import load_environment
 from ramet.env.misses import cause_of_miss
 from ramet.env.pickling import unpickle_environment
 from ramet.env.policy import Policy
