@@ -85,6 +85,7 @@ def sync_saved_renderer(config: RendererConfig, tokenizer: Any) -> RendererConfi
 
 
 def uses_external_renderer(config: RendererConfig) -> bool:
+    """Return whether the config names a Python class to take the place of the chat template."""
     return config.name not in ("auto", "default")
 
 

@@ -40,8 +40,8 @@ def expand_images(token_ids: list[int], start: int, urls: Sequence[str], prepare
     placeholders = [index for index in range(start, len(token_ids)) if token_ids[index] == preparer.token_id]
     if len(placeholders) != len(urls):
         raise UserError(
-            f"The messages have {len(urls)} image(s), and their text has {len(placeholders)} image token(s). Either "
-            "the chat template leaves out an image of that role, or a text spells the token itself."
+            f"The messages have {len(urls)} image(s), but their text has {len(placeholders)} image token(s). Either "
+            "the chat template leaves out an image of that role, or a message has that token in its text."
         )
     new_ids: list[int] = []
     images = []

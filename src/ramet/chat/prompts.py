@@ -33,6 +33,7 @@ Tools = list[Any] | None
 _MAX_CACHED_PROMPTS = 256
 _MAX_CACHED_CHARACTERS = 32_000_000
 _MAX_TAG_LENGTH = 64
+"""No tag or added token is taken to have more characters than this."""
 
 
 @dataclass(frozen=True)

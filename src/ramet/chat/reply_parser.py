@@ -39,7 +39,9 @@ _PROMPT_TAIL_TOKENS = 32
 _MAX_CALL_ENDS_TRIED = 8
 """A closing tag may be inside a quoted argument, so this many possible ends of a call are tried."""
 _TAG_START = re.compile(r"[<\[{]|\bto=")
+"""Matches the first characters of a reasoning tag or a tool call, in any of the known formats."""
 _MAX_TAG_LENGTH = 48
+"""While a reply streams, a `_TAG_START` within this many characters of its end is held back."""
 
 _Function = dict[str, str]
 """The `function` of a tool call in OpenAI's format: its `name`, and its `arguments` as JSON text."""
@@ -83,6 +85,7 @@ class ReplyParser:
 
     @property
     def can_parse_calls(self) -> bool:
+        """Whether the format in which this model writes tool calls is known."""
         return bool(self._tool_parser or self._response_template)
 
     def parse(self, prompt_ids: list[int], text: str, tools: list[Any] | None) -> tuple[Message, list[str]]:

@@ -74,7 +74,7 @@ class Encoder:
 
     @cached_property
     def max_token_length(self) -> int:
-        """The length of the longest token. A text has at least its own length divided by this many tokens."""
+        """The length of the longest token. A text of n characters has at least `n / max_token_length` tokens."""
         return max(map(len, self.tokenizer.get_vocab()))
 
     @cached_property

@@ -1,8 +1,8 @@
 """Builds the token sequences of supervised training, from a conversation or from plain text.
 
 A conversation is first checked (`checks`), then rendered as text with its trained spans marked (`passages`), and then
-tokenized (`tokenization`). Much of the code here serves rows that are far longer than the model can take: it sees to it
-that the work on such a row is bounded by the token limit, and not by the row's length. `Renderer` is the only caller.
+tokenized (`tokenization`). Much of the code here is for rows that are far longer than the model can take. It keeps the
+work on such a row in proportion to the token limit, and not to the row's length. `Renderer` is the only caller.
 """
 
 from dataclasses import dataclass, replace

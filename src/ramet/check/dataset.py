@@ -16,7 +16,7 @@ from ramet.records import Sample
 COUNTED_ROWS = 512
 SHOWN_ROWS = 2
 MAX_SHARE = {"cut": 0.1, "dropped": 0.05}
-"""The largest fraction of rows that may have each problem."""
+"""The largest fraction of rows that may be cut by `data.seq_len`, and the largest that may be dropped."""
 ADVICE = {
     "cut": "A cut row loses the end of its reply, and so does not teach the model to stop. Raise data.seq_len.",
     "dropped": "These rows are invalid, or have no token to train. Raise data.seq_len, or check data.loss_mask.",

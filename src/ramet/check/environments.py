@@ -30,8 +30,9 @@ CHECK_NAMES = ("episodes failed", "rewards vary", "replies cut off")
 EPISODES_PER_SOURCE = 64
 """A source runs this many episodes, but no more than one step takes, and no fewer than two groups."""
 MAX_FAILED_SHARE = 0.1
+"""The limit for the episodes that end in an error or a timeout."""
 MAX_CUT_OFF_SHARE = 0.9
-"""This is high, because an untrained model may ramble in most replies, and still learn from the few that end."""
+"""The limit for the replies that run out of tokens. It is high, because a model can learn from the few that end."""
 MAX_CAUGHT_ERROR_SHARE = 0.1
 """The limit for the calls of a tool that hit a bug, and for the episodes in which a background task or thread fails."""
 MIN_CALLS_TO_JUDGE = 4

@@ -37,12 +37,13 @@ FP32_BYTES = 4
 RUNTIME_BYTES = {"cpu": GB // 2, "cuda": 3 * GB // 2}
 """The fixed cost on each type of device: Python and its libraries, or CUDA's context and workspaces."""
 EXPERT_OVERHEAD = 1.5
-"""How many more activations an expert saves than an MLP. It also saves its reordered tokens, and may gate in steps."""
+"""An expert saves this many times the activations of an MLP, since it also saves its tokens sorted by expert, and some
+experts compute their gate in more steps."""
 REMEDIES = {
     "activations": "lower micro_batch_tokens or seq_len, or set ac",
     "optimizer state": "use lora, optim_cpu_offload on a GPU, or more devices",
     "cache": "lower inference.kv_cache_tokens",
-    "frozen models": "use a smaller teacher, or give the models of seats a base_url",
+    "frozen models": "use a smaller teacher, or give the entries of [models] a base_url",
 }
 """What the user can do, by the part that takes the most memory."""
 DEFAULT_REMEDY = "use more devices, or a smaller model"

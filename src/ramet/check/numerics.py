@@ -44,7 +44,7 @@ NEGLIGIBLE_GRADIENT = 0.01
 WEIGHT_PERTURBATION = 0.2
 """`perturb_weights` scales each column of a matrix up or down by at most this fraction."""
 ADAPTER_PERTURBATION = 1.0
-"""After `perturb_weights`, an adapter adds at most about a third of this to an input of unit size."""
+"""After `perturb_weights`, an adapter's output for an input of unit size is at most about a third of this."""
 
 
 def norm(tensor: Tensor) -> float:

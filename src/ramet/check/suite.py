@@ -36,7 +36,9 @@ from ramet.train.config import CustomLossConfig
 T = TypeVar("T")
 
 MIN_SEQUENCES = 6
+"""The checks of the model use at least this many sequences."""
 RANDOM_SEQUENCE_TOKENS = 48
+"""The length of the random sequences that are used if the config gives no real ones."""
 
 
 async def run_checks(config: RLConfig | SFTConfig, report: Report, log_stem: Path) -> None:

@@ -1,4 +1,4 @@
-"""Words the mistakes in a config for the user.
+"""Writes the error messages for the mistakes in a config.
 
 Each message is one line that says where the key was written, what is wrong with it, and what was probably meant:
 

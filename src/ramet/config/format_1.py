@@ -2,7 +2,7 @@
 
 Since that format, options have been added and defaults have changed. Two steps make up for that:
 
-- `upgrade_format_1_config` mends the stored values that would now mean something else. The loader calls it on every
+- `upgrade_format_1_config` corrects the stored values that would now mean something else. The loader calls it on every
   file and dict, whether that resumes its run or starts a new one.
 - `keep_format_1_defaults` gives the unset options their earlier defaults. It is called on every resume of such a run.
 """
@@ -23,14 +23,14 @@ from ramet.web.config import OPENAI_KEY_VARIABLE
 
 
 def upgrade_format_1_config(tree: Node) -> None:
-    """Mend one file's tree in place, if it is a stored config of format 1. Later files and flags still override it."""
+    """Edit one file's tree in place, if it is a stored config of format 1. Later files and flags still override it."""
     nodes = {key: node for key, node in tree.walk() if key}
     # Later formats store `send_seed` with every model that samples.
     if not is_stored_config(tree) or any(key[-1] == "send_seed" for key in nodes):
         return
 
     for key, node in nodes.items():
-        # Format 1 stored the default variable, which would now pass for one that the user has named.
+        # Format 1 stored the default `api_key_var`, which would now be taken for the user's own choice.
         if _is_endpoint_key_variable(key) and node.value == OPENAI_KEY_VARIABLE:
             node.value = None
         # Format 1 took any number, however large, for a bound that was never meant to be reached.

@@ -1,7 +1,7 @@
 """Reads from a pydantic schema what each option accepts.
 
 The loader must know an option's type before pydantic sees the value: to tell whether the flag text `007` is a name or a
-number, to resolve paths, and to word its errors. `OptionType` gives it that, with unions and `Annotated` flattened.
+number, to resolve paths, and to explain errors. `OptionType` gives it that, with unions and `Annotated` flattened.
 
 A *discriminated union* is a choice between tables, such as the optimizers. Each table is a *member*, and the value of
 the `type` key that selects it is its *tag*.

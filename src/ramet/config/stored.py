@@ -33,7 +33,7 @@ _ALWAYS_STORED_KEYS = ("watchdog", "monitors", "heartbeat", "output_dir", "model
 
 
 def is_stored_config(tree: Node) -> bool:
-    """Return whether one file's tree was written by ramet, which spells out tables that users seldom all set."""
+    """Return whether one file's tree was written by ramet, which stores all the tables that a user seldom sets."""
     return all(key in tree.children() for key in _ALWAYS_STORED_KEYS)
 
 

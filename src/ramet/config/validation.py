@@ -1,7 +1,7 @@
 """Turns a merged config tree into an instance of its schema.
 
 Before pydantic sees the values, this module gives the text of each flag its type, makes paths absolute, and refuses
-numbers and paths that no machine could honour. `loader` calls `validate`, and `errors` words what is refused.
+numbers and paths that no machine could honour. `loader` calls `validate`, and `errors` writes the messages.
 """
 
 import math
@@ -27,13 +27,13 @@ Config = TypeVar("Config", bound=BaseModel)
 # The limits below are far above what the largest clusters use. They catch a slip, such as 1e9 for 1e3, before anything
 # is allocated for it.
 MAX_SECONDS = 10**9
-"""This is about 31 years. The system's timers overflow at nine times that."""
+"""The longest span of time, which is about 31 years. The system's timers overflow at nine times that."""
 MAX_INTEGER = 2**63 - 1
 MAX_FLOAT = 1e38
-"""This is near the largest number that fp32 holds."""
+"""The largest number, which is near the limit of fp32."""
 MAX_FILE_NAME_BYTES = 255
 MAX_PATH_BYTES = 3800
-"""This leaves room for the files under a folder, within the system's limit of 4,096 bytes."""
+"""The longest path. It leaves room for the files under a folder, within the system's limit of 4,096 bytes."""
 
 MAX_BOUNDS: dict[str, float] = {
     **dict.fromkeys(["timeout", "rollout", "idle", "max_outage", "ready_timeout", "request_timeout"], MAX_SECONDS),
@@ -57,6 +57,7 @@ _MAX_SIZES: dict[str, float] = {
 }
 """The largest value of each option that costs memory or processes."""
 _MIN_POSITIVE = {"gauge_interval": 0.001, "health_interval": 0.001, "warn_after": 0.001, "tasks_per_minute": 1e-6}
+"""The smallest value above 0 that each of these options takes."""
 _UNLIMITED_OPTIONS = ("seed", "ids", "max_norm")
 
 

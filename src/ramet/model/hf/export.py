@@ -171,6 +171,7 @@ def _unused_tensors(model: LanguageModel, origin: Path) -> Iterator[tuple[str, T
     ignored_patterns = model.hf_model._keys_to_ignore_on_load_unexpected
     if not ignored_patterns:
         return
+    # A base model may itself be a LoRA checkpoint, so follow the chain down to the model that has the weights.
     while base := lora_base_folder(origin):
         origin = base
     if is_checkpoint(origin):

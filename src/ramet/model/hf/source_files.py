@@ -48,6 +48,7 @@ TOKENIZER_PATTERNS = (
 _TOKENIZER_TEST_TEXT = " Two  words,\n12345 naïve 字"
 """Text on which two tokenizers differ if they treat spaces, digits, accents or a BOS token differently."""
 _KEYS_SET_BY_SAVING = {"_name_or_path", "architectures", "dtype", "transformers_version"}
+"""The keys of `config.json` that transformers changes when it saves a model."""
 
 
 class SourceFiles(dict[str, bytes]):

@@ -73,6 +73,7 @@ def prepare_for_training(
     if has_unrecognised_experts and not start.checkpoint:
         _refuse_moe_options(name, options)
     model.routing.configure(options)
+    # SFT has turned "auto" into False by now, in `TrainerModelConfig.with_trained_router`.
     if options.freeze_moe_router in ("auto", True):
         for layer in model.routing.layers:
             layer.router.requires_grad_(False)
