@@ -111,6 +111,7 @@ def test_schemas_of_defaults_methods_and_partials():
         ("Add.\nTwice.\n\nReturns: The sum.", "Add.\nTwice.", None),
         ("Add.\n\nExample:\n    f(1)\n\nArgs:\n    a (int): One.", "Add.\n\nExample:\n    f(1)", "One."),
         ("Add.\n\nParameters:\n    a:\n        One,\n\n        or two.\n\nRaises:\n    Never", "Add.", "One, or two."),
+        ("\nArgs:\n    a: One.\n    b: Two.", "", "One."),
         ("Add.\n\nArgs:\n    a is a number", "Add.\n\nArgs:\n    a is a number", None),
     ],
 )

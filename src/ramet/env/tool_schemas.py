@@ -103,7 +103,8 @@ class FunctionTool:
         # The parser is given only the sections that are needed, so that a loosely written `Raises:` cannot fail it.
         parser = GoogleParser([Section(title, "param", SectionType.MULTIPLE) for title in _ARGUMENT_SECTIONS])
         try:
-            entries = parser.parse(self._docstring).params
+            # The parser dedents every line after the first, which would flatten a docstring that starts with `Args:`.
+            entries = parser.parse(f"\n{self._docstring}").params
         except ParseError:  # The model can still read a malformed `Args:` section as a part of the description.
             return self._docstring, {}
         return description, {entry.arg_name: _on_one_line(entry.description or "") for entry in entries}
