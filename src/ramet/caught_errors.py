@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 ErrorKind = Literal["bad_call", "tool_error", "tool_bug", "background", "logged", "refused", "retried"]
-"""
+"""Where a caught error came from.
+
 - `bad_call`: the model's tool call named no tool, did not parse, or had the wrong arguments. No tool ran.
 - `tool_error`: a tool raised an exception that its input may explain.
 - `tool_bug`: a tool raised an exception that points at the tool's own code.
@@ -66,7 +67,7 @@ class CaughtError:
 
     kind: ErrorKind
     cause: str
-    """The word to count the error by, which is usually the exception's type."""
+    """The name under which the error is counted, which is usually the exception's type."""
     tool: str | None = None
     location: str = ""
     """Where the error was raised, as `error_location` gives it."""
@@ -82,7 +83,7 @@ class ToolSuccess:
 
 
 RolloutEvent = CaughtError | ToolSuccess
-"""What a worker reports to the launcher while a rollout runs."""
+"""What a worker process reports to the run's main process while a rollout runs."""
 
 
 @dataclass

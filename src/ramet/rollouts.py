@@ -1,7 +1,8 @@
 """The plain data that passes between a user's rollout function and the rest of ramet.
 
-A rollout sends a `ChatCall` and gets a `Reply`, and at the end returns a `Result`. These types are kept apart from
-`ramet.records` so that an environment's worker process can start without importing NumPy.
+A rollout runs in a worker process. For each model call, it sends a `ChatCall` to the launcher (the main process of the
+run) and gets a `Reply`. At the end it returns a `Result`. These types are kept apart from `ramet.records` so that a
+worker can start without importing NumPy.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,7 +22,11 @@ FinishReason = Literal["stop", "length", "context"]
 """Why a reply ended: at an end token or stop string, at its token limit, or because `seq_len` was full."""
 
 Outcome = Literal["ok", "miss", "timeout", "error", "cancelled"]
-"""How an episode ended. In a miss, an agent SDK raised an exception because a reply was cut off or did not parse."""
+"""How an episode ended.
+
+In a miss, an agent SDK raised an exception because a reply was cut off or did not parse. An episode is "cancelled"
+until it has one of the other outcomes, and so stays that way if the run stops first.
+"""
 
 DEFAULT_SEAT = "policy"
 """The seat of a call that names none. A seat is one agent's role in an episode that may have several agents."""
@@ -117,13 +122,13 @@ class StoredReply(Reply):
     """Whether `prompt_ids` holds only the tokens that follow the prompt of the call that this one continued."""
 
 
-def with_prompt_ids(reply: Reply, prompt_ids: Sequence[int], kind: type[Reply] = Reply, **more: Any) -> Reply:
+def with_prompt_ids(reply: Reply, prompt_ids: Sequence[int], kind: type[Reply] = Reply, **extra: Any) -> Reply:
     """Return a copy of `reply` with other prompt ids, which may be a `SharedList`.
 
-    The copy is of the class `kind`, and `more` gives the fields that this class adds to `Reply`.
+    The copy is of the class `kind`, and `extra` gives the fields that this class adds to `Reply`.
     """
     values = {field.name: getattr(reply, field.name) for field in fields(Reply) if field.name != "prompt_ids"}
-    return kind(prompt_ids=cast(list[int], prompt_ids), **values, **more)
+    return kind(prompt_ids=cast(list[int], prompt_ids), **values, **extra)
 
 
 def check_template_fields(names: Collection[str], template_reads: Callable[[str], bool]) -> None:

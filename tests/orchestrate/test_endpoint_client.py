@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from ramet.env.jobs import PromptTooLong
 from ramet.errors import RunError, UserError
-from ramet.orchestrate.chat_clients import CallContext, PromptTooLong
+from ramet.orchestrate.chat_clients import CallContext
 from ramet.orchestrate.config import SamplingConfig
 from ramet.orchestrate.endpoint_client import ConnectionFailed, EndpointChatClient, EndpointError, RequestRefused
 from ramet.records import Request

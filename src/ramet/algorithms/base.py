@@ -19,7 +19,7 @@ from ramet.rollouts import DEFAULT_SEAT
 from ramet.shared_lists import BackingStore, SharedList
 
 _TOKEN_ARRAYS: WeakKeyDictionary[BackingStore[int], Ints] = WeakKeyDictionary()
-"""This caches each conversation's token ids as an array, for as long as its episode is alive."""
+"""A cache of each conversation's token ids as an array. An entry lasts as long as its episode."""
 
 
 class Algorithm(ABC):
@@ -33,8 +33,9 @@ class Algorithm(ABC):
     async def samples(self, groups: Sequence[Group]) -> list[Sample]:
         """Return the training samples for a step's groups.
 
-        An episode that ended in an error has no reward, and must be left out. Timeouts and misses have already been
-        given the lowest reward, unless the config says not to train on them.
+        An episode that ended in an error has no reward, and must be left out. An unfinished episode is one that timed
+        out, or whose reply an agent SDK could not use (a *miss*). It has already been given the lowest reward, unless
+        the config says not to train on such episodes.
         """
 
 

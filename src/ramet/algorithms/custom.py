@@ -41,7 +41,7 @@ class CustomAlgorithm(Algorithm):
         for episode, advantage in zip(episodes, advantages, strict=True):
             samples += self._episode_samples(episode, advantage)
 
-        # The function never sees a timeout or a miss, which has no result from its rollout and may have no reply.
+        # The function never sees an unfinished episode, such as a timeout, which has no result and may have no reply.
         # Such an episode gets the group's lowest advantage, so that it is never preferred to a finished one.
         finished_advantages = [advantage for episode in episodes for advantage in episode.advantages.values()]
         lowest = min([0.0, *finished_advantages])

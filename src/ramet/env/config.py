@@ -1,4 +1,8 @@
-"""The `env` table of a source: which environment it runs, in how many workers, and with what limits on an episode."""
+"""The `env` table of a config: which environment to run, in how many worker processes, and with what limits.
+
+Each *source* has such a table. A source is an environment together with its settings (see `ramet.orchestrate.config`),
+and an *episode* is one run of its rollout function. The fields' docstrings are shown by `--help`.
+"""
 
 from typing import Annotated, Any, Self
 
@@ -21,15 +25,15 @@ class BudgetConfig(Options):
     """The limits on an episode's use of the models."""
 
     calls: PositiveInt | None = 2_000
-    """Model calls that an episode may make, over all of its seats."""
+    """Model calls that an episode may make, counted over all of its agents."""
     tokens: PositiveInt | None = 2_000_000
     """Tokens that the models may write in an episode, after which it may make no more calls."""
     overflows: PositiveInt | None = 256
-    """Calls in a row whose growing prompt leaves no room for a reply. One through the OpenAI endpoint counts as 8."""
+    """Calls in a row whose growing prompt leaves no room for a reply. A call to the OpenAI endpoint counts as 8."""
 
 
 class SharedEnvConfig(Options):
-    """The `env` keys that can be set once for a whole group of sources."""
+    """The `env` keys that can be set once for a whole list of sources."""
 
     timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
     """The deadlines of an episode."""

@@ -1,8 +1,8 @@
 """Inside a worker, reports the exceptions that do not end a rollout, so that they are not lost in a log file.
 
-There are two kinds. `tool_loop` calls `report` for each tool call. `watch_background_errors` installs hooks for the
-exceptions that end a thread or an asyncio task, or that the user's code logs. Each report goes to the launcher as an
-event of some running rollout, where `ramet.caught_errors` counts it.
+Reports come from two places. `tool_loop` calls `report` for each tool call. `watch_background_errors` installs hooks
+for the exceptions that end a thread or an asyncio task, or that the user's code logs. Each report is sent as an event
+of some running rollout to the launcher, the main process of the run, where `ramet.caught_errors` counts it.
 """
 
 import asyncio

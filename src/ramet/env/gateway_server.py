@@ -57,7 +57,7 @@ def gateway_app(find_caller: Callable[[str], Caller | None]) -> FastAPI:
 
 
 async def _complete(caller: Caller, body: bytes) -> Response:
-    """Answer a chat completion request. A streamed response too is sampled whole before its first chunk is sent."""
+    """Answer a chat completion request. Even a streamed response is sampled whole before its first chunk is sent."""
     request, call = await on_a_thread_if_large(len(body), partial(_parse_request, caller, body))
     choices = request.n or 1
     replies = []
@@ -75,7 +75,7 @@ async def _complete(caller: Caller, body: bytes) -> Response:
 def _parse_request(caller: Caller, body: bytes) -> tuple[ChatRequest, ChatCall]:
     request = ChatRequest.read(body)
     call = request.to_call(caller.seat, caller.model)
-    # If the launcher fetched URLs, an agent could use it to reach outside its sandbox.
+    # If the gateway fetched URLs, an agent could use it to reach outside its sandbox.
     if any(map(is_web_url, image_sources(call.messages))):
         raise ApiError(400, "messages: an image must be sent as a data URL.", "invalid_value", "messages")
     return request, call

@@ -80,7 +80,7 @@ class JobResult:
     value: Any = None
     """What the job returned, if its outcome is "ok"."""
     cause: str | None = None
-    """The word by which a failure is counted in the metrics, which is usually the exception's type."""
+    """The name under which a failure is counted in the metrics, which is usually the exception's type."""
     error: str | None = None
     """The traceback or message of a failure."""
 
@@ -150,7 +150,7 @@ class Attempt:
         """Record the result that the worker sent, or None if the worker has died."""
         if self.result.done():
             return
-        # A job that takes no calls any more has been cancelled by the launcher, so its error is no failure of its own.
+        # If calls are already refused, the launcher has cancelled the job, and the error is only a result of that.
         if result and result.outcome == "error" and self._handle_call:
             self.caught.attempt_failed(result.cause, result.error)
         self.result.set_result(result)
@@ -174,7 +174,7 @@ class Attempt:
 
 
 class Caller(NamedTuple):
-    """The owner of one of the gateway's API keys: one seat of one running episode."""
+    """The owner of one of the gateway's API keys: one seat (agent) of one running episode."""
 
     attempt: Attempt
     seat: str

@@ -1,8 +1,11 @@
 """Defines `Policy`, the handle through which a rollout calls the model.
 
-A policy lives in a worker process, and forwards each call to the launcher, which renders, samples and records it.
-So that a long conversation does not cost the square of its length, a call sends only the messages that it adds to an
-earlier call, and gets back only the new prompt ids. `ramet.orchestrate.conversation` is the launcher's side of that.
+A policy lives in a worker process. It forwards each call to the launcher, the main process of the run, which renders,
+samples and records it. An episode may have several agents, called *seats*, and each seat has a `Policy` of its own.
+
+Sending the whole history with every call would cost the square of a conversation's length. So a call sends only the
+messages that it adds to an earlier call, and gets back only the new prompt ids. `ramet.orchestrate.conversation` is the
+launcher's side of that exchange.
 """
 
 import asyncio
@@ -124,8 +127,18 @@ class Policy:
             yield
         except Exception as error:
             reason = to_jsonable(f"{type(error).__name__}: {error}")
+            rejected_call = ChatCall(
+                messages=[],
+                tools=[],
+                max_completion_tokens=None,
+                stop=(),
+                train=False,
+                seat=self._seat,
+                model=None,
+                worker_error=reason,
+            )
             with suppress(UserError):
-                await self._send_call(ChatCall([], [], None, (), False, self._seat, None, worker_error=reason))
+                await self._send_call(rejected_call)
             raise
 
 

@@ -1,7 +1,8 @@
 """Reads, copies and hashes an environment's tasks.
 
-A worker reads tasks by index for the launcher, which decides the order in which they are run. Each rollout gets its
-own copy of its task. The hashes let a resumed run notice changed tasks, and find eval tasks among the training tasks.
+The run's main process decides the order of the tasks, and asks a worker process to read them by index. Each rollout
+gets its own copy of its task. The hashes serve to notice changed tasks on resume, and to find eval tasks among the
+training tasks.
 """
 
 import copy
@@ -16,7 +17,7 @@ from ramet.errors import UserError
 from ramet.rollouts import Task
 
 FETCH_BYTES = 8_000_000
-"""One read ends with the task that takes its total size past this."""
+"""A read stops early once the tasks that it has collected amount to this many pickled bytes."""
 
 _PAST_THE_END = object()
 _IMMUTABLE_TYPES = frozenset({str, bytes, int, float, bool, type(None)})

@@ -31,7 +31,7 @@ class BadReward(UserError):
 
 
 def check_call(call: ChatCall) -> None:
-    """Raise `BadCall` if the launcher could not render, sample or record this call."""
+    """Raise `BadCall` if this call could not be rendered, sampled or recorded."""
     if len(call.stop) > MAX_STOP_STRINGS:
         raise BadCall(f"stop has {len(call.stop):,} strings. It may have at most {MAX_STOP_STRINGS:,}.")
     if any(len(text) > MAX_STOP_CHARACTERS for text in call.stop):
@@ -67,7 +67,7 @@ def _check_message(message: Message) -> None:
 def checked_result(returned: Any) -> Result:
     """Turn what a rollout returned into a `Result` of plain data, or raise `BadReward`.
 
-    The launcher can unpickle plain data without importing the user's modules.
+    The run's main process can unpickle plain data without importing the user's modules.
     """
     result = returned if isinstance(returned, Result) else Result(returned)
     reward: float | dict[str, float]

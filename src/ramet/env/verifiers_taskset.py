@@ -71,7 +71,7 @@ def _task_as_dict(task: vf.Task[Any, Any, Any]) -> Task:
 
 @dataclass
 class _SeatAssignment:
-    """Connects each of verifiers' agents, in one episode, to the ramet seat that answers its model calls."""
+    """Connects each of verifiers' agents, in one episode, to the `Policy` (seat) that answers its model calls."""
 
     policy: Policy
     roles: dict[str, vf.AgentConfig]
@@ -80,6 +80,7 @@ class _SeatAssignment:
     trained_roles: set[str] = field(default_factory=set)
 
     def connect(self, role: str, agent: vf.Agent) -> None:
+        """Point an agent's client at the seat for its role, and note whether that role is trained."""
         # A shared interception server would keep a client for every key that it sees, and each episode has new keys.
         agent.interception = None
         config = self.roles[role]
@@ -167,7 +168,10 @@ def _check_rewards(traces: list[vf.Trace[Any, Any, Any]]) -> None:
 
 
 def _result_of_traces(traces: list[vf.Trace[Any, Any, Any]], by_seat: bool) -> Result:
-    """Combine the trained agents' traces. With `by_seat`, each has its own reward, and its role before its names."""
+    """Combine the trained agents' traces into one result.
+
+    With `by_seat`, each agent keeps its own reward, and its parts, metrics and info are named `<role>/<name>`.
+    """
     parts: dict[str, float] = {}
     metrics: dict[str, float] = {}
     info: dict[str, Any] = {}

@@ -15,10 +15,10 @@ from ramet.records import Turn
 from ramet.rollouts import ChatCall
 
 OVER_BUDGET = "budget"
-"""This is the `cause` of an episode that used up its budget. Such an episode has the outcome of a timeout."""
+"""The `cause` of an episode that used up its budget. Such an episode has the outcome of a timeout."""
 
 CHARACTERS_PER_TOKEN = 4
-"""This estimates the number of tokens in a message that was never tokenised."""
+"""The ratio by which the tokens of a message are estimated, if it was never tokenised."""
 
 GATEWAY_OVERFLOW_WEIGHT = 8
 """An overflow through the OpenAI-compatible gateway counts this many times.
@@ -89,7 +89,8 @@ class Budget:
         self._overflows[call.seat] += GATEWAY_OVERFLOW_WEIGHT if came_through_gateway else 1
 
         if previous:
-            # The context no longer limits what the rollout adds, yet every message is stored. So it is charged for.
+            # The context no longer limits what the rollout adds, yet every message is stored. So the added text is
+            # counted against the limit on tokens.
             added_characters = size.last_message_characters
             if size.message_count == previous.message_count:
                 added_characters -= previous.last_message_characters

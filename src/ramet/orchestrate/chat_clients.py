@@ -67,7 +67,7 @@ class ChatModel(NamedTuple):
 class TokenChatClient:
     """A chat client that renders the prompt, samples the tokens and parses the reply itself.
 
-    So it knows the exact token ids that were sampled, and training never has to tokenise a reply again.
+    It therefore knows the exact token ids that were sampled, and training never has to tokenise a reply again.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ from ramet.options import Location, Marker, Options
 from ramet.web.config import EndpointConfig
 
 TEMPLATE_FIELD = "chat_template_kwargs"
-"""This field of a chat request holds arguments for the chat template."""
+"""The field of a chat request that holds arguments for the chat template."""
 MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens")
 """Endpoints use either of these two names for the limit on a reply's length."""
 _RESERVED_REQUEST_FIELDS = ("model", "messages", "tools", "stream", "n")
@@ -310,7 +310,7 @@ class TrainSources(TrainDefaults, SourceList):
     source: list[TrainSourceConfig] = Field(min_length=1)
     """The sources. Each is an environment with its own settings."""
     stopping_strategy: StoppingStrategy = "all_exhausted"
-    """With ratios, the run ends when all sources have done their epochs, when the first has, or when all drop out."""
+    """Which sources must finish their epochs for the run to end, and whether the others start over until then."""
 
 
 class EvalSources(SourceList):
@@ -333,7 +333,7 @@ class OnlineEvalConfig(EvalSources):
 
 
 class ConcurrencyConfig(Options):
-    """The limits of the cap on how many episodes run at a time."""
+    """How many episodes may run at a time. ramet adjusts that cap to the sampler's load, within these limits."""
 
     max_inflight: PositiveInt = 1024
     """The most episodes that run at a time, over all sources. Below this, the cap follows the KV cache's usage."""

@@ -30,7 +30,7 @@ class Conversation:
     def __init__(
         self, episode: Episode, policy: ChatModel, frozen: Mapping[str, ChatModel], trained: bool = True
     ) -> None:
-        """`frozen` holds the models that a call may name. `trained` says whether the episode is for training."""
+        """Start a conversation. `frozen` holds the models that a call may name, and `trained` is false in evals."""
         self._episode = episode
         self._policy = policy
         self._frozen = frozen

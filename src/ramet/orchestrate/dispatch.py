@@ -21,13 +21,14 @@ from ramet.orchestrate.source import Source
 from ramet.records import Completion, Load, Metrics, Request, Sampler, TokenSource
 
 LOAD_POLL_SECONDS = 2.0
+"""How often the sampler is asked for its load."""
 
 HIGH_KV_USAGE = 0.8
 """The cap is cut when more than this share of the KV cache is in use."""
 TARGET_KV_USAGE = 0.7
 """A cut aims for this share of the KV cache to be in use."""
 MAX_GROWTH = 0.2
-"""With an empty KV cache, the cap grows by this share each time that as many episodes finish as the cap allows."""
+"""With an empty KV cache, a cap of n episodes grows by this share for every n episodes that finish."""
 
 
 class InflightCap:
@@ -43,6 +44,7 @@ class InflightCap:
 
     @property
     def episodes(self) -> int:
+        """The cap, as a whole number of episodes."""
         return int(self._cap)
 
     def note_finished(self) -> None:

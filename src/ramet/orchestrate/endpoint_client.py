@@ -19,8 +19,9 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from ramet.env.jobs import PromptTooLong
 from ramet.errors import UserError
-from ramet.orchestrate.chat_clients import CallContext, PromptTooLong
+from ramet.orchestrate.chat_clients import CallContext
 from ramet.orchestrate.config import MAX_TOKENS_FIELDS, TEMPLATE_FIELD, SamplingConfig
 from ramet.records import Completion, Request, Turn
 from ramet.rollouts import TEMPLATE_FIELDS, ChatCall, FinishReason, Message, Reply
@@ -89,6 +90,7 @@ class EndpointChatClient:
         self._refused_fields = {"max_tokens"} if is_openai(self._url) else set()
 
     async def aclose(self) -> None:
+        """Close the connections to the endpoint."""
         await self._http.aclose()
 
     def release(self, episode_id: str) -> None:
@@ -100,7 +102,7 @@ class EndpointChatClient:
     async def answer(self, call: ChatCall, context: CallContext) -> Turn:
         """Answer one call. If the conversation has outgrown the endpoint's context, the reply is empty."""
         sampling = context.sampling
-        # Some servers take no larger seed.
+        # Some servers refuse a seed of more than 31 bits.
         seed = context.seed % 2**31
         try:
             answer = await self._ask_with_accepted_fields(call, sampling, seed)

@@ -1,6 +1,7 @@
 """Watches the failures of a source's episodes, and decides whether to go on, pause the source, or end the run.
 
-A failed episode can have three kinds of cause, and each needs another response:
+A source is an environment with its settings, and a group is the episodes of one of its tasks. A failed episode can have
+three kinds of cause, and each needs a different response:
 
 - A bad task or an odd reply is normal. `TracebackLogger` prints the first failure of each cause, and the run goes on.
 - An outage, such as a sandbox service that is down, is temporary. `SourceHealth` pauses the source until it works
@@ -8,7 +9,8 @@ A failed episode can have three kinds of cause, and each needs another response:
 - A broken environment stays broken. The run ends if the source never worked, or if `ErrorTally` counts too many
   errors.
 
-The `RolloutRunner` keeps one `SourceHealth` for each source, which holds the other two.
+The `RolloutRunner` keeps one `SourceHealth` for each source, which owns that source's `TracebackLogger` and
+`ErrorTally`. A *miss* (see `ramet.env.misses`) is the model's fault, so it shows that the source works.
 """
 
 import asyncio
@@ -71,13 +73,13 @@ class SourceHealth:
     """
 
     def __init__(self, source: Source, run_probe: Callable[[TaskInstance, Episode | None], Awaitable[Episode]]) -> None:
-        """`run_probe` runs a task. If it is also given an earlier episode, it reuses that episode's replies."""
+        """Watch a source. `run_probe` runs a task, and reuses the replies of an earlier episode if it is given one."""
         self._source = source
         self._run_probe = run_probe
         self.known_good: TaskInstance | None = None
         """A task that has worked, which probes use. It is None for as long as the source has never worked."""
         self.errors = ErrorTally(source.name, source.config.env.max_error_share)
-        """The code that uses a group adds it here, so that a group which is repeated after an outage counts once."""
+        """The source's errors. The code that uses a group adds it, so a group repeated after an outage counts once."""
         self._known_good_episode: Episode | None = None
         """A successful episode of `known_good`. Unlike the task, it is not restored on resume."""
         self._outage_check: asyncio.Task[bool] | None = None
@@ -137,6 +139,7 @@ class SourceHealth:
         return [f"Source {self._source.name!r} waits for a task to work again (env.max_outage is {max_outage:g} s)."]
 
     async def close(self) -> None:
+        """Stop probing, if an outage is still going on."""
         if self._outage_check:
             self._outage_check.cancel()
             await asyncio.gather(self._outage_check, return_exceptions=True)
@@ -184,7 +187,7 @@ class SourceHealth:
         """Run the known good task. Return its episode if the source is still down, and None if it works."""
         assert self.known_good
         episode = await self._run_probe(self.known_good, self._known_good_episode if replay else None)
-        # Without a replay it was the model that did not answer, so that outage is over as soon as it answers again.
+        # A probe has no replay when the model itself was down. That outage is over as soon as the model answers.
         model_is_back = not replay and bool(episode.turns) and episode.unanswered is None
         if model_is_back or environment_worked(episode):
             return None
@@ -203,11 +206,13 @@ class ErrorTally:
         self.clear()
 
     def clear(self) -> None:
+        """Forget all the episodes that have been counted."""
         self.episodes = 0
         self._errors = _FailureCounts()
         self._recent_shares: deque[float] = deque(maxlen=RECENT_GROUPS)
 
     def add(self, group: Group) -> None:
+        """Count a finished group's episodes, and the errors among them."""
         errors = [episode for episode in group.episodes if episode.outcome == "error"]
         for episode in errors:
             self._errors.add(episode)

@@ -1,5 +1,7 @@
 """Mixes the training sources into one stream of tasks.
 
+A source is an environment with its settings, and an epoch is one pass over its tasks.
+
 The `Mixture` decides which source gives the next task, and when a run that is counted in epochs is over. It skips the
 tasks that are held out for evaluation, and those that a source's `Curriculum` passes over.
 """
@@ -32,7 +34,7 @@ class Mixture:
         stopping_strategy: StoppingStrategy = "all_exhausted",
         held_out: HeldOutTasks | None = None,
     ) -> None:
-        """The sources must have been started. If `epochs` is None, the stream of tasks never ends."""
+        """Mix sources that have been started. If `epochs` is None, the stream of tasks never ends."""
         self.sources = list(sources)
         self._epochs = epochs
         self._stopping_strategy = stopping_strategy
@@ -140,7 +142,7 @@ class Mixture:
         return {source: rounds * ratio for source, ratio in self._ratios.items()}
 
     async def _active_sources(self) -> list[Source]:
-        """Return the sources that still take turns. None does once the stopping strategy says that the run is over."""
+        """Return the sources that still take turns. The list is empty once the stopping strategy ends the run."""
         if self._epochs and self._sources_repeat:
             finished = [await source.has_finished(self._epochs) for source in self.sources]
             should_stop = any(finished) if self._stopping_strategy == "first_exhausted" else all(finished)

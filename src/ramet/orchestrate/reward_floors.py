@@ -1,7 +1,7 @@
 """Gives a reward to the training episodes that did not finish: timeouts, and misses (replies that an SDK cannot use).
 
 If those episodes were left out, the policy would pay nothing for hanging on the tasks that it finds hard. So they get
-the *floor*: the lowest reward that their source has given in the run, or 0 if that is lower.
+the *floor*. That is 0, unless their source has given negative rewards in the run, and then it is the lowest of those.
 """
 
 from collections import defaultdict
@@ -42,6 +42,7 @@ class RewardFloors:
         return {"rewards": self.rewards.extremes, "seats": seats}
 
     def restore(self, rewards: list[float], seats: dict[str, list[float]]) -> None:
+        """Widen the ranges to include those that `state` returned for a checkpoint."""
         self.rewards.include(rewards)
         for seat, extremes in seats.items():
             self._seat_rewards[seat].include(extremes)

@@ -37,6 +37,8 @@ from ramet.system.concurrency import gather_or_cancel
 
 
 class _RunningEpisode(NamedTuple):
+    """An episode that holds a slot, with the time at which it got that slot."""
+
     source: Source
     group: Group
     episode: Episode
@@ -57,7 +59,7 @@ class RolloutRunner(Watched):
         frozen: Mapping[str, ChatModel],
         tasks_per_minute: float | None = None,
     ) -> None:
-        """`clients` holds the model that acts as each source's policy, and `frozen` the models that a call may name."""
+        """Create a runner. `clients` has each source's policy, and `frozen` the other models that a call may name."""
         self._dispatcher = dispatcher
         self._clients = clients
         self._frozen = frozen
@@ -82,7 +84,7 @@ class RolloutRunner(Watched):
         await self._wait_for_rate_limit()
         while True:
             group = await self._run_group_once(source, instance, group_id, siblings)
-            # The successes go first, so that the other episodes are not taken for those of a source that never worked.
+            # Successes are recorded first, or the group's failures would count as those of a source that never worked.
             for episode in sorted(group.episodes, key=lambda episode: episode.outcome != "ok"):
                 health.record(instance, episode)
             if not await health.should_repeat(group, group_number):
@@ -95,13 +97,16 @@ class RolloutRunner(Watched):
             health.errors.check()
 
     async def aclose(self) -> None:
+        """Stop probing the sources, and shut down the OpenAI-compatible gateway."""
         await gather_or_cancel(health.close() for health in self.health.values())
         await self._gateway.aclose()
 
     def gauges(self) -> Metrics:
+        """Return the numbers of running and queued episodes, and the sampler's load, as metrics."""
         return self._dispatcher.gauges()
 
     def running(self) -> list[tuple[Group, Episode, float]]:
+        """Return each running episode, with its group and the time at which it started."""
         return [(running.group, running.episode, running.started) for running in list(self._running.values())]
 
     def waits(self) -> list[str]:

@@ -56,9 +56,9 @@ class RowCheckResult:
     """What a check found in some rows. The lists keep only their first few entries, so that memory stays flat."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    """This counts the rows that were `read`, and how many are `trained`, `cut`, `invalid` or `overlapping`."""
+    """How many rows were `read`, and how many of those are `trained`, `cut`, `invalid` or `overlapping`."""
     max_tokens: int = 0
-    """This is the length of the longest sample that was rendered."""
+    """The length of the longest sample that was rendered."""
     invalid_rows: list[InvalidRow] = field(default_factory=list)
     leaked_rows: list[LeakedRow] = field(default_factory=list)
 
@@ -76,13 +76,13 @@ class RowCheck:
 
     loader: SFTLoader
     key: str
-    """Messages refer to the data by this table of the config, such as `val.data`."""
+    """The config table that describes the data, such as `val.data`. Error messages name it."""
     read: NDArray[np.bool_]
-    """This says, for each stored row, whether to read it and check its shape."""
+    """For each stored row, whether to read it and check its shape."""
     rendered: NDArray[np.bool_]
-    """This says, for each row that is read, whether to render it too."""
+    """For each row that is read, whether to render it too."""
     held_out: Mapping[bytes, str] = field(default_factory=dict)
-    """No row may equal one of these validation rows, which `content_hashes` gives."""
+    """The validation rows, as `content_hashes` returns them. No checked row may equal one of them."""
 
     async def run(self, advance: Callable[[int], None] = lambda rows: None) -> RowCheckResult:
         """Check the rows, and raise `UserError` if any is invalid or held out.

@@ -56,7 +56,7 @@ class SFTLoader:
         self._trained_roles = frozenset(roles)
 
     def batch(self, start: int, stop: int) -> SFTBatch:
-        """Return the rows from `start` up to `stop` as a batch. Both count on from one epoch into the next."""
+        """Return the rows from `start` up to `stop` as a batch. The numbering continues across epochs."""
         batch = SFTBatch()
         for rows_so_far in range(start, stop):
             epoch, position = divmod(rows_so_far, len(self.dataset))

@@ -49,6 +49,7 @@ class TaskInstance:
 
     @property
     def id(self) -> str | int:
+        """The task's "id" field, or its index if it has none."""
         return self.task.get("id", self.index)
 
 
@@ -59,7 +60,7 @@ class Source:
     """
 
     def __init__(self, kind: Kind, config: SourceConfig, group_size: int, seed: int, log_stem: Path) -> None:
-        """`kind` is "train" or "eval". The paths of the workers' log files begin with `log_stem`."""
+        """Create a "train" or "eval" source. The paths of its workers' log files begin with `log_stem`."""
         self.kind = kind
         self.config = config
         self.name = config.name

@@ -88,7 +88,7 @@ class DatasetArgs(Options):
     split: str | None = None
     """By default it is `train` in training. In evaluation it is `held-out`: validation, test, or the only split."""
     files: Files | None = None
-    """The files of a folder to read, as paths or patterns: one list, or one per split. By default, names decide."""
+    """A folder's files to read, as paths or patterns: one list, or one per split. By default, found by name."""
     reader: ReaderConfig = Field(default_factory=ReaderConfig)
     """How to read a file that can be read in more than one way."""
     columns: DatasetColumns = Field(default_factory=DatasetColumns)

@@ -44,7 +44,7 @@ DEFAULT_COLUMNS = {
 """The names under which a role's column is looked for, in order of preference."""
 
 _DETECTED_COLUMNS = {"system": SYSTEM_COLUMNS, "input": ("input",), "tools": ("tools", "functions")}
-"""More of the same, which apply unless `columns.detect` is false."""
+"""The usual column names of further roles, which are looked for unless `columns.detect` is false."""
 
 _QUESTION_COLUMNS = ("question", "problem")
 """Next to a `prompt` column that does not repeat it, such a column holds a part of the task."""
@@ -96,7 +96,9 @@ class PromptReader:
         self.paths = args.columns.named | _detect_roles(args.columns, unmentioned)
         """The column, or the dotted path, that holds each role."""
 
-        unused = [column for column in unmentioned if column not in self.paths.values() and args.columns.detect]
+        unused = []
+        if args.columns.detect:
+            unused = [column for column in unmentioned if column not in self.paths.values()]
         prompt_related = _prompt_related_names(args.columns)
         self._suspect_columns = {
             column: name for column, name in canonical_names(unused).items() if name in prompt_related
@@ -214,7 +216,7 @@ class PromptReader:
 
 def _detect_roles(config: DatasetColumns, columns: list[str]) -> dict[str, str]:
     """Find a column by its usual name for each role that the config leaves unset."""
-    names_by_role = DEFAULT_COLUMNS | _DETECTED_COLUMNS if config.detect else DEFAULT_COLUMNS
+    names_by_role = (DEFAULT_COLUMNS | _DETECTED_COLUMNS) if config.detect else DEFAULT_COLUMNS
     paths = {}
     for role, names in names_by_role.items():
         if getattr(config, role) is not None:

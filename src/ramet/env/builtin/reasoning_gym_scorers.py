@@ -131,18 +131,18 @@ def _score_first_number(answer: str, task: Task) -> float:
 
 
 _REPLACED_SCORERS: dict[str, _PuzzleScorer] = {
-    # The library passes the answers of these to `eval`.
+    # For these generators, the library passes the answer to `eval`.
     "binary_matrix": _text_or_list_scorer(_as_grid, list_credit=0.1),
     "n_queens": _text_or_list_scorer(_as_grid, list_credit=0.5),
     "spiral_matrix": _text_or_list_scorer(_as_line, list_credit=0.1),
     "string_insertion": _text_or_list_scorer("".join, list_credit=0.1),
-    # It passes the answers of these to SymPy's `parse_expr`, which calls `eval`.
+    # For these generators, it passes the answer to SymPy's `parse_expr`, which calls `eval`.
     "countdown": _score_countdown,
     "intermediate_integration": _score_integral,
     "polynomial_multiplication": _score_polynomial,
     "puzzle24": _score_puzzle24,
     "simple_integration": _score_integral,
-    # It gives full marks to wrong answers of these.
+    # For these generators, it gives full marks to some wrong answers.
     "coin_flip": _score_probability,
     "game_of_life_halting": _score_true_or_false,
     "gsm_symbolic": _score_first_number,
@@ -154,7 +154,7 @@ _REQUIRED_ANSWER_FORMS = {
     "complex_arithmetic": _WITHOUT_NAN,
     "number_sorting": _WITHOUT_NAN,
     "polynomial_equations": _WITHOUT_NAN,
-    # These would take any word for a variable, or pick the buttons A, B and C out of any text.
+    # These scorers would take any word for a variable, or pick the buttons A, B and C out of any text.
     "propositional_logic": r"(?:[A-Z]\b|[∧∨¬→↔()\s])+",  # noqa: RUF001
     "quantum_lock": r"(?i)[ABC\W]+",
 }

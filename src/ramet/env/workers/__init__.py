@@ -1,7 +1,7 @@
-"""The worker processes that run an environment, so that a rollout which hangs or crashes cannot take the run along.
+"""The worker processes that run an environment, so that a rollout which hangs or crashes cannot bring the run down.
 
 Start with `pool.py`, which the rest of ramet uses: it hands jobs to workers, and replaces workers that fail.
-`process.py` is the launcher's handle on one worker, and `worker.py` is the program that runs inside it. The two talk
-through `protocol.py`. `diagnostics.py` finds out which job is to blame when a worker hangs, dies or runs out of a
-resource.
+`process.py` is the handle that the launcher (the main process of a run) has on one worker, and `worker.py` is the
+program that runs inside the worker. The two talk through `protocol.py`. `diagnostics.py` finds out which job is to
+blame when a worker hangs, dies or runs out of a resource.
 """

@@ -1,5 +1,6 @@
 """Finds out what has gone wrong in an environment worker, and which job is to blame.
 
+A job is a piece of work, usually a rollout, that the launcher (the main process of a run) gives to a worker process.
 Many jobs share a worker's event loop, so one job can harm the others in three ways:
 
 - It blocks the loop or crashes the process. `ActiveJobMarker` lets the launcher see which job was running.
@@ -47,10 +48,12 @@ class ActiveJobMarker:
         self._memory = mmap.mmap(descriptor, self.SIZE)
 
     def read(self) -> ActiveJob:
+        """Return the job that holds the loop. Its number is `NO_JOB` if the loop is free."""
         number, since = self._LAYOUT.unpack(self._memory[:])
         return ActiveJob(number, time.monotonic() - since)
 
     def write(self, job_number: int) -> None:
+        """Record that this job holds the loop from now on."""
         self._LAYOUT.pack_into(self._memory, 0, job_number, time.monotonic())
 
     def track_tasks(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -107,6 +110,7 @@ class JobThreadPool(ThreadPoolExecutor):
         return future
 
     def has_thread_of(self, job_number: int) -> bool:
+        """Tell whether a function that this job submitted has not returned yet."""
         # The values are copied first, because other threads remove entries.
         return job_number in list(self._job_by_future.values())
 

@@ -1,5 +1,7 @@
 """The pool of worker processes that runs one source's environment. The rest of ramet reaches workers only through it.
 
+A source is an environment with its settings, and a job (see `ramet.env.jobs`) is usually one of its rollouts.
+
 Jobs normally run on shared workers, many at a time. A job that loses its worker, or fails on a resource limit of the
 process, may be the victim of another job, so it is run again. If that happens twice, it runs alone on a solo worker,
 where any failure is its own. Workers that have died or become unhealthy are replaced.
@@ -122,7 +124,7 @@ class WorkerPool:
                 worker.retire()
 
     async def try_fresh_workers(self) -> None:
-        """Replace the workers, in case their state is why the source fails. They stay if a new one cannot load."""
+        """Replace the workers, in case their state makes the source fail. Keep them if a new worker cannot load."""
         if not self._config.workers or code_versions.edited_since(self._loaded_code):
             return
         async with self._starting_workers:

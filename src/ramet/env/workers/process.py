@@ -58,7 +58,7 @@ class ResourceLimitHit(JobInterrupted):
 
 
 def refuse_edited_code(files: list[str]) -> None:
-    """Raise `RunError` if there are any `files`, which are user files that have changed since the run loaded them."""
+    """Raise `RunError` unless `files` is empty. It lists the user's files that changed after the run loaded them."""
     if files:
         raise RunError(
             f"Code was edited during the run, and a worker would now use it: {', '.join(files)}\n"
