@@ -1,11 +1,14 @@
-"""The HTTP client's pool, headers, proxies and deadlines, against a scripted server on loopback.
+"""The HTTP client's pool, headers, proxies, TLS and deadlines, against a scripted server on loopback.
 
 Retries are tested through their users, in tests/orchestrate/test_endpoint_client.py.
 """
 
 import asyncio
 import base64
-from contextlib import aclosing
+import shutil
+import ssl
+import subprocess
+from contextlib import aclosing, asynccontextmanager
 from types import SimpleNamespace
 
 import aiohttp
@@ -49,6 +52,19 @@ async def server():
         yield state
 
 
+@asynccontextmanager
+async def answering(answer, tls=None):
+    """Yield the address of a server that gives every request the same bytes."""
+
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(handle, "127.0.0.1", 0, ssl=tls) as listener:
+        yield f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+
+
 async def get(url, credentials=None):
     async with aclosing(HttpClient(credentials or Credentials(KEY))) as http:
         return await http.request("GET", url)
@@ -68,6 +84,39 @@ async def test_the_users_header_replaces_ours_in_any_case(server):
     (head,) = server.heads
     assert "Basic mine" in head
     assert KEY not in head
+
+
+@pytest.mark.parametrize(("charset", "encoding"), [("ISO-8859-1", "latin-1"), ("no-such-charset", "utf-8")])
+async def test_a_body_is_read_in_the_charset_that_the_server_names(charset, encoding):
+    head = f"HTTP/1.1 400 X\r\nContent-Type: text/plain; charset={charset}\r\n\r\n"
+    async with answering(head.encode() + "refusé".encode(encoding)) as address:
+        assert (await get(f"http://{address}/")).text == "refusé"
+
+
+async def test_an_answer_that_is_not_http_is_not_reported_as_a_status():
+    async with answering(b"junk\r\n\r\n") as address:
+        with pytest.raises(TransportError, match="junk") as failure:
+            await get(f"http://{address}/")
+    assert "400" not in str(failure.value)
+    assert "\n" not in str(failure.value)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+async def test_https_works_only_once_the_certificate_is_trusted(tmp_path, monkeypatch):
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+    )
+    await asyncio.to_thread(subprocess.run, command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "certificate.pem", tmp_path / "key.pem")
+    monkeypatch.setattr(client, "_tls_context", client._tls_context.__wrapped__)  # This bypasses its cache.
+
+    async with answering(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}", tls) as address:
+        with pytest.raises(TransportError, match="CERTIFICATE_VERIFY_FAILED"):
+            await get(f"https://{address}/")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
+        assert (await get(f"https://{address}/")).json() == {}
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
@@ -90,7 +139,17 @@ async def test_an_https_proxy_gets_its_own_password_and_no_secret_of_the_endpoin
 
 @pytest.mark.parametrize(
     ("no_proxy", "is_bypassed"),
-    [("*", True), (FAR_HOST, True), ("a, .invalid", True), (f"{FAR_HOST}:8000", True), ("other.invalid", False)],
+    [
+        ("*", True),
+        ("localhost, *", True),
+        (FAR_HOST, True),
+        ("a, .invalid", True),
+        (f"{FAR_HOST}:8000", True),
+        (f"http://{FAR_HOST}", True),
+        (f"http://{FAR_HOST}:8000/", True),
+        (f"https://{FAR_HOST}", False),
+        ("other.invalid", False),
+    ],
 )
 def test_no_proxy_is_honoured(monkeypatch, no_proxy, is_bypassed):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")

@@ -3,7 +3,8 @@
 A run has thousands of requests open at a time, so the client is built on aiohttp. httpx walks its whole connection
 pool many times for each request, which makes it tens of times slower with only a hundred requests open.
 
-aiohttp is imported at the first request, so that commands that send none start without it.
+aiohttp is imported at the first request, so that commands that send none start without it. It has no blocking API, so
+ramet's few blocking requests, for images and the heartbeat, use httpx.
 """
 
 import io
@@ -18,7 +19,7 @@ from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import tenacity
 
@@ -51,10 +52,16 @@ class HttpResponse:
     status_code: int
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)
+    charset: str | None = None
+    """The encoding that the `Content-Type` header names, if it names one."""
 
     @property
     def text(self) -> str:
-        return self.body.decode(errors="replace")
+        """The body as text. It is read as UTF-8 unless the server names another encoding that Python knows."""
+        try:
+            return self.body.decode(self.charset or "utf-8", errors="replace")
+        except (LookupError, ValueError):
+            return self.body.decode(errors="replace")
 
     def json(self) -> Any:
         return json.loads(self.body)
@@ -109,6 +116,7 @@ class HttpClient:
 
         if self._session is None:
             self._session = _open_session()
+        # aiohttp sends a file object in chunks, so that a large body does not stall the event loop.
         data = None if body is None else io.BytesIO(body.encode())
         if self._uses_proxies and url not in self._proxy_by_url:
             self._proxy_by_url[url] = _find_proxy(url)
@@ -118,15 +126,9 @@ class HttpClient:
             async with self._session.request(
                 method, url, data=data, headers=self._headers, proxy=proxy, allow_redirects=False
             ) as response:
-                return HttpResponse(response.status, await response.read(), response.headers)
+                return HttpResponse(response.status, await response.read(), response.headers, response.charset)
         except (aiohttp.ClientError, OSError) as error:
-            reason = str(error)
-            # The texts of these two errors may hold the URL of a proxy, with its password.
-            if isinstance(error, aiohttp.ClientResponseError):
-                reason = f"{error.status} {error.message}"
-            elif isinstance(error, aiohttp.InvalidURL):
-                reason = "the URL of the server or of its proxy is malformed"
-            raise TransportError(self.quote(f"{type(error).__name__}: {reason}")) from None
+            raise TransportError(self.quote(f"{type(error).__name__}: {_failure_reason(error)}")) from None
 
     async def aclose(self) -> None:
         """Close every connection."""
@@ -164,6 +166,20 @@ def _open_session() -> "aiohttp.ClientSession":
     )
 
 
+def _failure_reason(error: Exception) -> str:
+    """Say why a request failed. Some of aiohttp's own texts are avoided, since they may show a proxy's password."""
+    import aiohttp
+
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered {error.status} {error.message}"
+    if isinstance(error, aiohttp.ClientResponseError):
+        # The answer was not HTTP. The error's status of 400 comes from aiohttp's parser, and not from the server.
+        return " ".join(error.message.split())
+    if isinstance(error, aiohttp.InvalidURL):
+        return "the URL of the server or of its proxy is malformed"
+    return str(error)
+
+
 def _request_headers(credentials: Credentials) -> dict[str, str]:
     """Return the headers of every request. The user's headers replace ours, in whichever case they are spelled."""
     headers = {"Content-Type": "application/json"}
@@ -183,17 +199,26 @@ def _find_proxy(url: str) -> str | None:
     host = parts.hostname or ""
     proxies = urllib.request.getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
-    # A proxy on the way to this very machine would only show the secrets to another host.
+    # A request to this machine needs no proxy, and using one would show the secrets to another host.
     if not proxy or is_loopback(host):
         return None
-    # NO_PROXY may name the host with or without its port.
-    if urllib.request.proxy_bypass(host) or urllib.request.proxy_bypass(parts.netloc):
+    if _is_exempt_from_proxy(parts, no_proxy=proxies.get("no", "")):
         return None
     if "://" not in proxy:
         return f"http://{proxy}"
     if not proxy.lower().startswith(("http://", "https://")):
         raise UserError(f"The proxy for {host} is not an HTTP proxy. Set one that is, or add the host to NO_PROXY.")
     return proxy
+
+
+def _is_exempt_from_proxy(url: SplitResult, no_proxy: str) -> bool:
+    """Return whether NO_PROXY covers the URL's host, which it may name with or without a port or a scheme."""
+    entries = {entry.strip().rstrip("/").lower() for entry in no_proxy.split(",")}
+    for address in (url.hostname or "", url.netloc.lower()):
+        if urllib.request.proxy_bypass(address) or f"{url.scheme}://{address}" in entries:
+            return True
+    # The standard library understands a `*` only if it is the variable's whole value.
+    return "*" in entries
 
 
 @cache
@@ -245,6 +270,7 @@ class Retrier:
 
 
 def _seconds_before_retry(state: tenacity.RetryCallState) -> float:
+    """Return the wait that the server asked for, plus a back-off that doubles with each attempt."""
     backoff = tenacity.wait_exponential(multiplier=FIRST_BACKOFF_SECONDS, max=MAX_BACKOFF_SECONDS)(state)
     # The jitter keeps requests that failed together from coming back together.
     return _last_error(state).retry_after + backoff * random.uniform(0.5, 1)
