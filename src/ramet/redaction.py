@@ -48,7 +48,7 @@ _DATA_NAME = re.compile(
     r"|solution|completion|response|message|messages|yes|no|good|bad|step|max|min|num|idempotency)_(key|token)s?$"
 )
 
-# These describe values.
+# These patterns match values, and not names.
 _DUMMY_VALUES = {"", "empty", "none", "null", "dummy", "unused", "true", "false", "basic", "bearer", "oauth", "oauth2"}
 _NUMBER = re.compile(r"[\d_.e+]+")
 _PLAIN_WORD = re.compile(r"([A-Z]?[a-z]+([A-Z][a-z]+)*|[A-Z]+)?\d{0,4}[a-zA-Z]?")

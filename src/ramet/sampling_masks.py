@@ -8,9 +8,10 @@ whose size does not grow with the vocabulary. It is an array of int32, in one of
 - *Counted*: `[-size, token]`, which stands for the sampled token and the `size - 1` likeliest others. The trainer finds
   those among its own logits. Among equal logits it takes the lowest ids, as the sampler does.
 
-A size is robust to rounding, and a probability threshold would not be. If no logit differs by more than e between the
-sampler and the trainer, then neither does the k-th largest, nor the logarithm of the set's mass. Two tokens that swap
-places at the cut are equally likely, whereas a threshold would gain or lose the whole mass of each token on it.
+The counted form stores a size because that is robust to rounding, and a probability threshold would not be. If no logit
+differs by more than ε between the sampler and the trainer, then neither does the k-th largest, nor the logarithm of the
+set's mass. Two tokens that swap places at the cut are about equally likely, so the swap changes little. With a
+threshold, the set would gain or lose the whole mass of each token that lies on it.
 """
 
 from array import array

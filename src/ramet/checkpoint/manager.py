@@ -51,7 +51,7 @@ class SaveFunction(Protocol):
 
 
 class _NotWritten(RunError):
-    """A save failed for want of disk or memory, or on an I/O error. A later save may still succeed."""
+    """A save failed for lack of disk or memory, or on an I/O error. A later save may still succeed."""
 
 
 class CheckpointManager:

@@ -1,7 +1,7 @@
 """Builds the JSON that the page shows for a run: its row in the list of runs, its overview, charts and episodes.
 
-Each public method of `RunView` answers one route of `app`. Runs of format 1 stored their secrets, so whatever comes
-from a run's files is redacted again on its way to the page.
+Each public method of `RunView` answers one route of `app`. Earlier releases stored a run's secrets (in format 1 of the
+run directory), so whatever comes from a run's files is redacted again on its way to the page.
 """
 
 import os

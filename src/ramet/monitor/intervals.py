@@ -42,12 +42,12 @@ class RewardRange:
 
     @property
     def floor(self) -> float:
-        """The reward that a timeout or a miss counts as, and the least that a failed episode might have got."""
+        """The reward that a timeout or an unusable reply counts as, and the least that an error might have got."""
         return min(0.0, self.lowest)
 
     @property
     def ceiling(self) -> float:
-        """The most that a failed episode might have got."""
+        """The most that an episode which ended in an error might have got."""
         return max(1.0, self.highest) if self._assumes_range else self.highest
 
     def limits(self, with_floor: bool) -> Interval:

@@ -1,6 +1,7 @@
 """The `Monitor`, through which a run reports its progress, metrics and episodes.
 
-The launcher creates one for each attempt at a run, and hands it to the recipe. The recipe then calls, in this order:
+The launcher (the process that the user started) creates one each time a run starts or resumes, and hands it to the
+recipe, which is the RL, SFT or evaluation loop. The recipe then calls, in this order:
 
 1. `rewind` (or, in an evaluation, `retain_episodes`), to drop the records that a resume is about to make again.
 2. `begin_recording`, which starts the gauges and the optional sinks.

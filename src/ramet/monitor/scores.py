@@ -1,7 +1,7 @@
 """Computes an evaluation's results from the records in `episodes.jsonl`: mean reward, pass@k, and counts of errors.
 
 Start at `Scoreboard`. It reads nothing but those records, so a resumed evaluation and the dashboard get the same
-numbers as an undisturbed run.
+numbers as an undisturbed run. Each *source*, which is an environment with its tasks, is scored on its own.
 
 Every episode counts, so that a model gains nothing by failing on its hardest tasks. An episode has one of four
 outcomes. If it is "ok", the episode has a reward. A "timeout", and a "miss" (a reply that the agent's code could not
@@ -66,7 +66,7 @@ class Scoreboard:
     def summary(self) -> EvalSummary:
         """Return the results over the episodes so far."""
         named_means = self._named_means.means(self._unfinished)
-        if self._reward_may_flatter:
+        if self._reward_may_be_too_high:
             named_means |= {"seats": {}, "parts": {}}
         return {
             **self._scores(),
@@ -115,13 +115,13 @@ class Scoreboard:
             bounds["reward"] = [low, high]
             bounds |= {key: [rate, best_rates[key]] for key, rate in rates.items()}
 
-        if self._reward_may_flatter:
+        if self._reward_may_be_too_high:
             bounds.pop("reward", None)
             return {"reward": None, "interval": None, **rates, "bounds": bounds}
         return {"reward": low, "interval": self._interval(task_bounds), **rates, "bounds": bounds}
 
     def _interval(self, task_bounds: Sequence[Interval]) -> list[float] | None:
-        """Return the 95% interval of the mean reward over tasks, or None if no honest one can be given."""
+        """Return the 95% interval of the mean reward over tasks, or None if the rewards' range is too uncertain."""
         if not self._range.supports_interval(len(task_bounds)) or self._floor_is_too_uncertain:
             return None
         low, high = self._range.limits(with_floor=self._unfinished > 0)
@@ -144,8 +144,12 @@ class Scoreboard:
         return self._range.floor < 0 and self._unfinished > tolerated_share * self.episodes
 
     @property
-    def _reward_may_flatter(self) -> bool:
-        """Whether most episodes would count as a negative floor that only the easiest episodes have set."""
+    def _reward_may_be_too_high(self) -> bool:
+        """Whether so many episodes timed out or missed that no mean reward should be reported.
+
+        Those episodes count as the lowest reward that was seen. If that is negative, and only the few easy episodes
+        that finished have set it, their true rewards are probably lower.
+        """
         timeouts_and_misses = self._outcomes["timeout"] + self._outcomes["miss"]
         return self._range.floor < 0 and timeouts_and_misses > self._outcomes["ok"] and not self._has_earlier_rewards
 
@@ -180,7 +184,11 @@ class TaskScore:
 
 
 class NamedMeans:
-    """Running means of an episode's named values, of three kinds: "seats", "parts" (of the reward) and "metrics"."""
+    """Running means of an episode's named values, which are of three kinds.
+
+    "seats" are the rewards of the roles in a multi-agent episode, "parts" are the components of a reward, and
+    "metrics" are any other numbers that the environment reports.
+    """
 
     def __init__(self) -> None:
         self._totals: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -321,8 +329,9 @@ def _flatten(key: str, value: Any) -> Metrics:
 def upgrade_format_1_metrics(line: dict[str, Any]) -> dict[str, Any]:
     """Return a line of `metrics.jsonl` whose mean rewards and pass@1 cover every episode, as they do in format 2.
 
-    Format 1 left failed episodes out of its means. Its lines are recognised by having no count of `misses`. Their
-    means are turned into bounds with the counts that they do have. A line of format 2 is returned unchanged.
+    Format 1, the run directory of earlier releases, left failed episodes out of its means. Its lines are recognised by
+    having no count of `misses`. Their means are turned into bounds with the counts that they do have. A line of format
+    2 is returned unchanged.
     """
     line = dict(line)
     if line.get("reward/mean") is not None and "episodes/ok" in line and "episodes/misses" not in line:

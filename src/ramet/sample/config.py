@@ -55,7 +55,7 @@ class InferenceConfig(EngineConfig):
 
     @property
     def flag_blocking_router_replay(self) -> str | None:
-        """The vLLM flag, if one is set, that keeps vLLM from returning each token's experts."""
+        """The vLLM flag, if one is set, that keeps vLLM from returning the experts that each token used."""
         flags = self.vllm or {}
         for flag in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
             if flags.get(flag, 1) > 1:

@@ -49,7 +49,7 @@ async def paced(items: Iterable[T]) -> AsyncGenerator[T]:
     for item in items:
         yield item
         if time.monotonic() - slice_start > SLICE_SECONDS:
-            # `sleep(0)` is not enough, because the device's thread needs the GIL after each tensor operation.
+            # `sleep(0)` is not enough, because the model's thread needs the GIL after each tensor operation.
             await asyncio.sleep(SLICE_SECONDS)
             slice_start = time.monotonic()
 

@@ -1,7 +1,7 @@
 """OpenAI's chat completions format: reads a request, and writes its replies whole or as a stream.
 
-Both `ramet serve` and the gateway that episodes call use this module. A field that would change the result, but that
-ramet does not implement, is refused by name and never ignored.
+Both `ramet serve` and the gateway that agents call (`ramet.env.gateway`) use this module. A field that would change the
+result, but that ramet does not implement, is refused by name and never ignored.
 """
 
 import json
@@ -173,6 +173,7 @@ class _Message(BaseModel):
         return "".join(part["text"] for part in parts)
 
     def to_dict(self) -> Message:
+        """Return the message as chat templates take it."""
         # Most chat templates know the developer role only by its older name.
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role, "content": self.content or ""}
@@ -282,6 +283,7 @@ def chat_choice(request: ChatRequest, reply: Reply) -> Json:
 
 
 def _assistant_message(request: ChatRequest, reply: Reply) -> Json:
+    """Return the reply's message, with only as many tool calls as the request allows."""
     tool_calls = reply.message.get("tool_calls")
     if tool_calls and request.tool_choice == "none":
         # The client expects no call, so it gets the text just as the model wrote it.

@@ -1,6 +1,6 @@
 """Serves a FastAPI app on the running event loop, and answers errors in the form that OpenAI's clients read.
 
-`ramet serve`, the episodes' gateway and the dashboard are all built on this module.
+`ramet serve`, the dashboard and the gateway that agents call (`ramet.env.gateway`) are all built on this module.
 """
 
 import asyncio

@@ -185,8 +185,10 @@ function smooth(line, weight) {
   return { ...line, y, raw: line.y };
 }
 
+/** Return the least and the greatest value. There may be too many to spread into the arguments of one call. */
 function extent(values) {
-  return values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
+  if (!values.length) return [0, 0];
+  return [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 }
 
 function xRange(lines) {

@@ -24,7 +24,8 @@ from ramet.model.cpu import native
 from ramet.records import Ints
 
 MAX_TILE_SEQUENCES = 8
-"""Each query also scores the keys of the tile's other sequences, in vain. Up to here, reading the keys costs more."""
+"""Each query is also multiplied with the keys of the tile's other sequences, and the mask discards those results. With
+up to this many sequences, that wasted work costs no more than reading the keys does."""
 MAX_TILE_QUERIES = 256
 MAX_CALL_KEYS = 2**16
 """The limit on the keys that are gathered for one kernel call, unless a single tile has more."""

@@ -29,9 +29,11 @@ SPARE_ADDRESS_BYTES = 2**28
 """Under a limit on address space, the full default cache is used only if this much is left beside it."""
 CPU_STEP_TOKENS = 1024
 GPU_STEP_TOKENS = 8192
+"""These two are the most tokens that one forward pass may run."""
 MAX_RUNNING = 256
+"""The most sequences that are in the batch at a time."""
 MAX_RUNNING_SEQUENTIALLY = 8
-"""The limit for a model that runs one sequence at a time. More gain nothing, and each may hold a large state."""
+"""The limit for a model that runs one sequence at a time. More would be no faster, and take more memory."""
 
 
 class Engine:

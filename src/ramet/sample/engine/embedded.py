@@ -2,7 +2,7 @@
 
 Requests arrive on the event loop. `EmbeddedSampler.serve` hands them to the engine between steps, and runs each step
 on the device's thread, so that the loop stays free. The trainer uses the same thread and the same weights, so the
-sampler is paused while the trainer works.
+sampler is paused while the trainer works. `ramet.model.packed_weights` explains the packed copies that a pause frees.
 """
 
 import asyncio

@@ -48,7 +48,8 @@ class FairShare:
 
 
 CPU_SHARE = FairShare(max_sequences=32, max_tokens=64, min_tokens=8)
-"""A lone client loses about a tenth of the speed of full steps, and a step of 8 tokens costs little more than one."""
+"""With steps of 64 tokens, a client that is alone runs about a tenth slower than it would without a limit. A step of 8
+tokens takes little longer than a step of one."""
 GPU_SHARE = FairShare(max_sequences=128, max_tokens=2048, min_tokens=256)
 """These limits assume that a GPU takes about as long for a few hundred tokens as for one."""
 
@@ -93,6 +94,7 @@ class SequenceState:
 
     @cached_property
     def image_digests(self) -> ImageDigests:
+        """The digest of the image at each position of the prompt that holds an image token."""
         return {position: image.digest for image in self.request.images for position in image.places.tolist()}
 
     def end_of_chunk(self, position: int) -> int:
@@ -117,7 +119,7 @@ class ScheduledBatch:
 
     chunks: list[Chunk] = field(default_factory=list)
     to_sample: list[SequenceState] = field(default_factory=list)
-    """The sequences that get a new token. The last token of each is in a chunk, which may be a sibling's."""
+    """The sequences that get a new token. The last token of each is in its own chunk, or in an equal sequence's."""
 
     @property
     def token_count(self) -> int:

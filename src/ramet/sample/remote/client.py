@@ -1,4 +1,4 @@
-"""The HTTP client of one inference engine. `ramet serve` and vLLM have the same routes, so it serves for both.
+"""The HTTP client of one inference engine. `ramet serve` and vLLM have the same routes, so it works with both.
 
 A call can fail in two ways. `EngineFailed` means that another try or another engine may do better. A `RunError` means
 that the engine refused the request, and would do so again.

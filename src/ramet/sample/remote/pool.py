@@ -2,8 +2,8 @@
 
 One task for each engine checks its health. An engine that fails a check or a call *leaves* the pool, and its requests
 are sent to another. Once it passes a check again, it gets the current weights, and only then requests. So whichever
-engine answers a request has at least the version that was published when the request was made. The bound on staleness
-relies on that.
+engine answers a request has at least the version that was published when the request was made. The limit on how old an
+episode's weights may be (`max_off_policy_steps`) relies on that.
 
 A failure from which the pool cannot recover is stored, and raised by the next request. The run is then between two
 steps, where it can still be saved.
@@ -37,13 +37,13 @@ MIN_CHECK_TIMEOUT = 5.0
 PAUSE_TIMEOUT = 300
 """A pause waits for only one forward pass, and the other engines stand still meanwhile. So its deadline is short."""
 BUSY_FRACTION = 0.25
-"""The engines count as idle while at most this fraction of the peak number of requests is open. A step of a few
-requests takes about as long as a step of many."""
+"""The engines count as idle while at most this fraction of the peak number of requests is open. That is because a
+forward pass over a few requests takes about as long as one over many."""
 _TOP_1_REQUEST = Request([0], max_tokens=7, top_k=1, return_sampling_mask=False)
 
 
 class EnginePool(Watched):
-    """Routes requests to healthy engines, and keeps their weights up to date. Run `watch` for each of its members."""
+    """Routes requests to healthy engines, and keeps their weights up to date. Run `watch` for each engine."""
 
     def __init__(
         self,
@@ -54,6 +54,7 @@ class EnginePool(Watched):
         seq_len: int,
         base_check: BaseWeightsCheck | None = None,
     ) -> None:
+        """`members` are the engines, each at the index of its `number`. Each must accept `seq_len` tokens."""
         self.members = members
         self._transport = transport
         self._config = config
@@ -96,7 +97,8 @@ class EnginePool(Watched):
         self._router.release(episode_id)
 
     def _accepts_requests(self) -> bool:
-        return bool(self._router.open_episodes) and not self._is_publishing
+        has_an_engine = bool(self._router.open_episodes)  # It has a key for each engine that takes requests.
+        return has_an_engine and not self._is_publishing
 
     async def _generate(self, engine: EngineState, request: Request) -> Completion:
         """Sample on one engine, and check that it used the weights that it was given."""
@@ -238,6 +240,7 @@ class EnginePool(Watched):
         await self._wait_until(enough_are_healthy, "the engines to start")
 
     async def _check_health(self, engine: EngineState) -> bool:
+        """Return whether the engine answers. One that does not leaves the pool."""
         try:
             server_info = await engine.client.check_health(max(self._config.health_interval, MIN_CHECK_TIMEOUT))
         except EngineFailed as failure:
@@ -253,6 +256,8 @@ class EnginePool(Watched):
         return True
 
     async def _send_weights_if_missing(self, engine: EngineState) -> None:
+        """Update an engine that has started or recovered since the latest version was published."""
+
         def lacks_weights() -> bool:
             return engine.server_info is not None and engine.version is None
 

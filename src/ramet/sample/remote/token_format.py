@@ -29,7 +29,7 @@ class ExtraOutputs:
     sampling_mask: bool = False
     """Whether the set of tokens that top-p and top-k allowed is needed for each sampled token."""
     routed_blocks: tuple[int, ...] = ()
-    """For router replay, the numbers of the blocks whose chosen experts are needed."""
+    """The numbers of the transformer blocks whose choice of experts the trainer will repeat (router replay)."""
 
 
 def generate_body(request: Request, outputs: ExtraOutputs) -> Json:

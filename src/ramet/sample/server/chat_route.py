@@ -31,7 +31,7 @@ from ramet.web.openai_format import ChatRequest, Json, UnsupportedFields
 from ramet.web.serving import ApiError
 
 _SERVER_ONLY_FIELDS = ("top_logprobs", "add_generation_prompt", "continue_final_message")
-"""The server supports these fields, which the episodes' gateway refuses."""
+"""The server supports these fields, although the gateway for agents, which shares `ChatRequest`, refuses them."""
 
 
 class ChatBody(GenerationFields, SamplingFields, ChatRequest):

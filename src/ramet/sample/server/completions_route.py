@@ -188,7 +188,10 @@ def _logprobs(
     top_logprobs: Iterable[dict[int, float]],
     text_offset: int,
 ) -> Json:
-    """Return the `logprobs` field, whose lists are made lazily as they are sent. `top_logprobs` may be too short."""
+    """Return the `logprobs` field, whose lists are made lazily as they are sent.
+
+    `top_logprobs` may have fewer items than `tokens`, and is then padded with None.
+    """
 
     def by_text(alternatives: dict[int, float]) -> dict[str, float] | None:
         return {served.token_text(token): logprob for token, logprob in alternatives.items()} or None

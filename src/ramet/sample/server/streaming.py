@@ -17,7 +17,7 @@ from ramet.web.openai_format import LAST_EVENT, Json
 
 
 class Update(NamedTuple):
-    """The news about one choice of a streamed request."""
+    """What one choice of a streamed request has gained since its previous update."""
 
     choice: int
     completion: Completion

@@ -164,7 +164,7 @@ def _prepare_images(served: ServedModel, body: GenerateBody) -> tuple[Image, ...
             raise ApiError(400, str(error), "invalid_value", "images") from None
         end = image.start + len(image.token_ids)
         has_its_tokens = image.start >= previous_end and body.token_ids[image.start : end] == image.token_ids
-        # A client whose processor makes a larger grid has more image tokens, of which ours match the first.
+        # If the client's processor made a larger grid, the check above passes, but more image tokens follow.
         has_more_tokens = image.grid is not None and body.token_ids[end : end + 1] == [preparer.token_id]
         if not has_its_tokens or has_more_tokens:
             message = "An image takes other tokens here than the prompt has for it. Check renderer.image_processor."
