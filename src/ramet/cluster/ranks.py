@@ -1,4 +1,11 @@
-"""The launcher's side of the trainer's ranks: starting them through torchrun, and calling a function on all."""
+"""Starting the trainer's ranks, and calling functions on all of them.
+
+This runs in the launcher, the process that the user started. `Ranks` starts one torchrun on each of the trainer's
+nodes, and torchrun starts a process for each device, which runs `rank.py`. Every rank connects back to the launcher
+over TCP. A call then sends a pickled function to each rank, and waits for all their replies.
+
+A listener thread reads everything that the ranks send. So a rank that dies or freezes is noticed even between calls.
+"""
 
 import contextlib
 import hmac
@@ -18,60 +25,93 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from ramet.cluster.nodes import Node, SupervisedProcess, close_processes
 from ramet.cluster.placement import Placement
-from ramet.cluster.rank import BEAT_SECONDS, GREETING, TOKEN_VARIABLE, Answer, Call, Notice, ProcessorTimeIsUp
+from ramet.cluster.rank import (
+    HANDSHAKE,
+    HEARTBEAT_SECONDS,
+    TOKEN_VARIABLE,
+    Call,
+    CpuTimeLimitReached,
+    Notice,
+    RankMessage,
+    Reply,
+)
 from ramet.errors import RunError, UserError
 from ramet.monitor.config import WatchdogConfig
 from ramet.records import Watched
 from ramet.system import clock
 from ramet.system.user_code import startup_variables
-from ramet.web.addresses import free_port, listen
+from ramet.web.addresses import LOOPBACK, free_port, listen
 
 T = TypeVar("T")
 
 START_SECONDS = 600
-GREETING_SECONDS = 5
+"""How long the ranks may take to start and connect."""
+HANDSHAKE_SECONDS = 5
+"""How long a new connection may take to send its token."""
 SHUTDOWN_SECONDS = 24 * 3600
 """How long torchrun lets its ranks live after a SIGTERM. Its default of 30 s would cut off the last checkpoint.
 
 The launcher ends the ranks itself, once it has saved.
 """
-_KILLED = "If that shows no error, it was killed from outside, most often for want of memory."
 
 
 class Ranks(Watched):
-    """`call` blocks. The first failure of any rank is what every later call raises."""
+    """The trainer's ranks, as the launcher sees them. The methods block.
+
+    When a call fails on one rank, the others may be left waiting in a collective. So every later `call` raises that
+    same failure, and only `call_after_failure` still reaches the ranks.
+    """
 
     def __init__(self, places: Sequence[tuple[Node, Placement]], log_stem: Path) -> None:
-        """The first node must be this one."""
-        self._count, self._log_stem = sum(len(place.devices) for _, place in places), log_stem
-        self._connections: dict[int, Connection] = {}
-        self._answers: queue.SimpleQueue[tuple[int, Answer] | Exception] = queue.SimpleQueue()
-        self._calls = 0
-        self._notices: queue.SimpleQueue[Notice | RunError] = queue.SimpleQueue()
-        self._failure: Exception | None = None
+        """Start the ranks on the given nodes, the first of which must be the launcher's own. This does not wait.
+
+        Each rank logs to `<log_stem>.rank-<index>.log`.
+        """
         self.failed_rank: int | None = None
-        """The rank on which a function has raised, as long as all ranks can still take `call_after_failure`."""
+        """The rank on which a function has raised, for as long as all ranks can still take `call_after_failure`."""
         self.call_lock = threading.RLock()
-        """While it is held, no other thread's call is under way."""
-        self._closing = False
-        self._listener = threading.Thread(target=self._listen, name="ranks", daemon=True)
-        self._owing, self._doing = set(range(self._count)), "start"
+        """Every call holds this lock. Hold it to keep other threads' calls out between several of your own."""
         self.silence_seconds = WatchdogConfig().rank_silence
+        """A rank that sends no heartbeat for this long counts as dead."""
         self.on_death: Callable[[RunError], None] = lambda _: None
-        """Called from another thread, also between calls."""
+        """The listener thread calls this when a rank dies or freezes, also between calls."""
         self.on_time_limit: Callable[[], None] = lambda: None
-        """Called likewise, when a rank is about to be killed for its processor time."""
-        self._token = secrets.token_hex(16)  # nothing is unpickled from a caller who lacks it
-        host = places[0][0].address if len(places) > 1 else Node().address
-        self._server, meeting_port = listen(host), free_port(host)
-        self._torchruns = [self._spawn(node, place, len(places), meeting_port) for node, place in places]
+        """The listener thread calls this when a rank is about to be killed for its CPU time."""
+
+        self._count = sum(len(placement.devices) for _, placement in places)
+        self._log_stem = log_stem
+        self._connections: dict[int, Connection] = {}
+        self._listener = threading.Thread(target=self._listen, name="ranks", daemon=True)
+        self._replies: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
+        self._notices: queue.SimpleQueue[Notice | RunError] = queue.SimpleQueue()
+        self._call_id = 0
+        self._pending_ranks = set(range(self._count))
+        """The ranks that have not yet replied. Other threads read this set, so it is replaced and never changed."""
+        self._activity = "start"
+        """What the pending ranks are doing, in words that follow "to"."""
+        self._failure: Exception | None = None
+        self._closing = False
+
+        # Unpickling runs code, so nothing is read from a connection until it has shown this token.
+        self._token = secrets.token_hex(16)
+        first_node, _ = places[0]
+        host = first_node.address if len(places) > 1 else LOOPBACK
+        self._server = listen(host)
+        rendezvous_port = free_port(host)
+        self._torchruns = [
+            self._start_torchrun(node, placement, len(places), rendezvous_port) for node, placement in places
+        ]
 
     @classmethod
     def on_this_node(cls, count: int, log_stem: Path) -> Self:
+        """Start `count` ranks on the launcher's own machine."""
         return cls([(Node(), Placement(0, range(count), count))], log_stem)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> list[T]:
-        """`function(rank, *arguments)` on every rank. It is sent by name, so it must be a module's own."""
+        """Run `function(rank, *arguments)` on every rank, and return the results in rank order.
+
+        The function is pickled by name, so it must be defined at the top level of a module.
+        """
         return self.call_each(function, [arguments] * self._count)
 
     def call_each(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
@@ -81,39 +121,45 @@ class Ranks(Watched):
                 raise self._failure
             try:
                 if not self._connections:
-                    self._accept()
+                    self._accept_connections()
                 return self._call(function, arguments, after_failure=False)
             except Exception as failure:
-                if self._count > 1 or not isinstance(failure, UserError):  # alone, it is not left in a collective
-                    self._failure = failure
-                else:
+                # A single rank leaves nobody in a collective, so it can carry on after a mistake of the user's.
+                if self._count == 1 and isinstance(failure, UserError):
                     self.failed_rank = None
+                else:
+                    self._failure = failure
                 raise
 
     def call_after_failure(self, function: Callable[..., T], *arguments: Any) -> list[T]:
-        """Like `call`, but on a second thread, since a rank may still wait in a collective for the one that failed."""
+        """Run a function like `call`, but on each rank's second thread, as its first may be stuck in a collective."""
         with self.call_lock:
             return self._call(function, [arguments] * self._count, after_failure=True)
 
     def notices(self) -> list[Any]:
-        """Blocks until every rank has sent one."""
+        """Wait until every rank has sent a `Notice`, and return their values in the order of arrival."""
         values: list[Any] = []
         while len(values) < self._count:
-            if isinstance(notice := self._notices.get(), RunError):
+            notice = self._notices.get()
+            if isinstance(notice, RunError):
                 raise notice
             values.append(notice.value)
         return values
 
     def give_up(self, failure: Exception) -> None:
-        if self._owing:
-            self._answers.put(failure)
+        """Make the call that another thread is waiting for, if there is one, raise `failure`."""
+        if self._pending_ranks:
+            self._replies.put(failure)
 
     def waits(self) -> list[str]:
-        owing = sorted(self._owing)
-        sentence = f"It waits for the trainer's ranks {owing} to {self._doing}. See {self._log(min(owing, default=0))}."
-        return [sentence] if owing else []
+        """Return a sentence on the ranks that the launcher is waiting for, for the report of a stalled run."""
+        pending = sorted(self._pending_ranks)
+        if not pending:
+            return []
+        return [f"The run waits for the trainer's ranks {pending} to {self._activity}. See {self._log(pending[0])}."]
 
     def close(self) -> None:
+        """End the ranks, and wait until their processes are gone."""
         self._closing = True
         self._hang_up()
         close_processes(self._torchruns)
@@ -124,129 +170,149 @@ class Ranks(Watched):
             for connection in self._connections.values():
                 connection.close()
 
-    def _hang_up(self) -> None:
-        """It ends the ranks, and wakes whatever is waiting for them on another thread."""
-        for connection in list(self._connections.values()):
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as link:
-                link.shutdown(socket.SHUT_RDWR)
-
-    def _spawn(self, node: Node, place: Placement, nodes: int, meeting_port: int) -> SupervisedProcess:
+    def _start_torchrun(
+        self, node: Node, placement: Placement, node_count: int, rendezvous_port: int
+    ) -> SupervisedProcess:
         host, port, *_ = self._server.getsockname()
         environment = startup_variables(
             {TOKEN_VARIABLE: self._token, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SHUTDOWN_SECONDS)}
         )
-        if nodes == 1:
-            rendezvous = ["--standalone", f"--local-addr={host}"]
+        command = [sys.executable, "-m", "torch.distributed.run"]
+        if node_count == 1:
+            command += ["--standalone", f"--local-addr={host}"]
             environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         else:
-            rendezvous = [f"--nnodes={nodes}", f"--node-rank={place.node}", f"--master-addr={host}"]
-            rendezvous += [f"--master-port={meeting_port}", f"--local-addr={node.address}"]
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            *rendezvous,
-            "--max-restarts=0",
-            f"--nproc-per-node={len(place.devices)}",
-        ]
-        rank = ["-m", "ramet.cluster.rank", host, str(port), str(self._log_stem)]
-        log = Path(f"{self._log_stem}.torchrun-{place.node}.log")
-        return SupervisedProcess(node, place, [sys.executable, *torchrun, *rank], environment, log)
+            command += [f"--nnodes={node_count}", f"--node-rank={placement.node}"]
+            command += [f"--master-addr={host}", f"--master-port={rendezvous_port}", f"--local-addr={node.address}"]
+        command += ["--max-restarts=0", f"--nproc-per-node={len(placement.devices)}"]
+        command += ["-m", "ramet.cluster.rank", host, str(port), str(self._log_stem)]
+        log = Path(f"{self._log_stem}.torchrun-{placement.node}.log")
+        return SupervisedProcess(node, placement, command, environment, log)
 
-    def _accept(self) -> None:
+    def _accept_connections(self) -> None:
+        """Wait until every rank has connected, and start the listener thread."""
         deadline = clock.now() + START_SECONDS
         while len(self._connections) < self._count:
-            ended = [torchrun for torchrun in self._torchruns if torchrun.exit_code is not None]
-            if ended or clock.now() > deadline:
-                raise RunError(f"The trainer's ranks did not start. See {(ended or self._torchruns)[0].log}.")
+            exited = [torchrun for torchrun in self._torchruns if torchrun.exit_code is not None]
+            if exited or clock.now() > deadline:
+                torchrun = exited[0] if exited else self._torchruns[0]
+                raise RunError(f"The trainer's ranks did not start. See {torchrun.log}.")
             if wait([self._server], timeout=0.2):
-                self._greet(self._server.accept()[0])
+                peer, _ = self._server.accept()
+                self._admit_if_rank(peer)
         self._server.close()
         self._listener.start()
 
-    def _greet(self, caller: socket.socket) -> None:
-        with caller, contextlib.suppress(OSError):
-            caller.settimeout(GREETING_SECONDS)
-            token, number = GREETING.unpack(caller.recv(GREETING.size).ljust(GREETING.size))
+    def _admit_if_rank(self, peer: socket.socket) -> None:
+        """Keep a new connection if it shows the token, and close it otherwise."""
+        with peer, contextlib.suppress(OSError):
+            peer.settimeout(HANDSHAKE_SECONDS)
+            token, rank = HANDSHAKE.unpack(peer.recv(HANDSHAKE.size).ljust(HANDSHAKE.size))
             if hmac.compare_digest(token, self._token.encode()):
-                caller.setblocking(True)
-                patience = struct.pack("ll", math.ceil(self.silence_seconds), 0)  # for the rest of a message
-                caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
-                self._connections[number] = Connection(caller.detach())
+                peer.setblocking(True)
+                # Without a timeout, a rank that freezes halfway through a message would block the listener for good.
+                timeout = struct.pack("ll", math.ceil(self.silence_seconds), 0)
+                peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+                self._connections[rank] = Connection(peer.detach())
 
     def _call(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], after_failure: bool) -> list[T]:
-        self._calls += 1
-        self._owing = set(self._connections)
-        self._doing = function.__name__.strip("_").replace("_", " ")
+        """Send the call to every rank, and wait for all the results or for the first error."""
+        self._call_id += 1
+        self._pending_ranks = set(self._connections)
+        self._activity = function.__name__.strip("_").replace("_", " ")
         # Everything is pickled before anything is sent, so that no rank starts a call that the others never get.
-        calls = [Call(self._calls, pickle.dumps((function, own)), after_failure) for own in arguments]
-        for number, connection in self._connections.items():
-            with contextlib.suppress(OSError):  # the listener names a dead rank
-                connection.send(calls[number])
-        results: dict[int, T] = {}
-        while self._owing:
-            heard = self._answers.get()
-            if isinstance(heard, Exception):
-                raise heard
-            number, answer = heard
-            if answer.call != self._calls:  # It is a late one, to the call that failed.
-                continue
-            self._owing = self._owing - {number}
-            if answer.error is not None:
-                self.failed_rank = number
-                raise self._as_exception(number, answer.error)
-            results[number] = answer.result
-        return [results[number] for number in sorted(results)]
+        payloads = [pickle.dumps((function, rank_arguments)) for rank_arguments in arguments]
+        for rank, connection in self._connections.items():
+            with contextlib.suppress(OSError):  # The listener reports a dead rank, with a better message.
+                connection.send(Call(self._call_id, payloads[rank], after_failure))
 
-    def _as_exception(self, number: int, error: Exception | str) -> Exception:
+        results: dict[int, T] = {}
+        while self._pending_ranks:
+            item = self._replies.get()
+            if isinstance(item, Exception):
+                raise item
+            rank, reply = item
+            if reply.call_id != self._call_id:  # This is a late reply to an earlier call that failed.
+                continue
+            self._pending_ranks = self._pending_ranks - {rank}
+            if reply.error is not None:
+                self.failed_rank = rank
+                raise self._as_exception(rank, reply.error)
+            results[rank] = reply.result
+        return [results[rank] for rank in sorted(results)]
+
+    def _as_exception(self, rank: int, error: Exception | str) -> Exception:
+        """Return the exception to raise in the launcher for the error in a rank's reply."""
         if isinstance(error, str):
-            return RunError(f"Trainer rank {number} failed: {error}\nSee {self._log(number)}.")
+            return RunError(f"Trainer rank {rank} failed: {error}\nSee {self._log(rank)}.")
         if isinstance(error, MemoryError):
-            return MemoryError(f"On trainer rank {number}: {error}\nSee {self._log(number)}.")
+            return MemoryError(f"On trainer rank {rank}: {error}\nSee {self._log(rank)}.")
         return error
 
     def _listen(self) -> None:
+        """Run the listener thread. When a rank is lost, end the others and tell everyone who may be waiting."""
         try:
-            self._pass_on_answers()
+            self._dispatch_messages()
         except RunError as death:
-            self._answers.put(death)
+            self._replies.put(death)
             self._notices.put(death)
             self._hang_up()
             if not (self._closing or self._failure):
                 self.on_death(death)
 
-    def _pass_on_answers(self) -> NoReturn:
-        silence, checked = dict.fromkeys(self._connections, 0.0), clock.now()
+    def _dispatch_messages(self) -> NoReturn:
+        """Pass on what the ranks send, until one of them dies or stays silent for too long. Then raise `RunError`."""
+        seconds_silent = dict.fromkeys(self._connections, 0.0)
+        last_check = clock.now()
         while True:
-            ready = wait(list(self._connections.values()), BEAT_SECONDS)
-            # A death is looked for before any error, since the other ranks' errors follow from it.
-            heard = {number: self._receive(number) for number, link in self._connections.items() if link in ready}
-            for number, answer in heard.items():
-                if isinstance(answer, Notice):
-                    self._notices.put(answer)
-                elif isinstance(answer, ProcessorTimeIsUp):
+            ready = wait(list(self._connections.values()), HEARTBEAT_SECONDS)
+            # All are read before any is passed on. A death is then reported first, and not the errors that it caused.
+            messages = {
+                rank: self._receive(rank) for rank, connection in self._connections.items() if connection in ready
+            }
+            for rank, message in messages.items():
+                if isinstance(message, Reply):
+                    self._replies.put((rank, message))
+                elif isinstance(message, Notice):
+                    self._notices.put(message)
+                elif isinstance(message, CpuTimeLimitReached):
                     self.on_time_limit()
-                elif answer is not None:
-                    self._answers.put((number, answer))
-            # Time in which we were suspended ourselves does not count.
-            passed, checked = min(clock.now() - checked, 2 * BEAT_SECONDS), clock.now()
-            silence = {number: 0.0 if number in heard else seconds + passed for number, seconds in silence.items()}
-            if silence[quietest := max(silence, key=silence.__getitem__)] > self.silence_seconds:
-                raise self._frozen(quietest)
 
-    def _receive(self, number: int) -> Answer | Notice | ProcessorTimeIsUp | None:
-        """None is a sign of life."""
+            # The cap keeps any time in which the launcher itself was suspended from counting against the ranks.
+            now = clock.now()
+            elapsed = min(now - last_check, 2 * HEARTBEAT_SECONDS)
+            last_check = now
+            for rank in seconds_silent:
+                seconds_silent[rank] = 0.0 if rank in messages else seconds_silent[rank] + elapsed
+            quietest = max(seconds_silent, key=seconds_silent.__getitem__)
+            if seconds_silent[quietest] > self.silence_seconds:
+                raise self._frozen_error(quietest)
+
+    def _receive(self, rank: int) -> RankMessage:
+        """Read one message from a rank, or raise `RunError` if the rank is dead or frozen."""
         try:
-            return self._connections[number].recv()
+            return self._connections[rank].recv()
         except BlockingIOError:
-            raise self._frozen(number) from None
+            raise self._frozen_error(rank) from None
         except (EOFError, OSError):
-            raise RunError(f"Trainer rank {number} died. See {self._log(number)}.\n{_KILLED}") from None
-        except Exception as error:  # what it sent cannot be unpickled
-            return Answer(self._calls, error=f"{type(error).__name__}: {error}")
+            raise RunError(
+                f"Trainer rank {rank} died. See {self._log(rank)}.\n"
+                "If that log shows no error, the rank was killed from outside, most often because memory ran out."
+            ) from None
+        except Exception as error:  # The message could not be unpickled, which fails the present call.
+            return Reply(self._call_id, error=f"{type(error).__name__}: {error}")
 
-    def _frozen(self, number: int) -> RunError:
-        silent = f"has shown no life for watchdog.rank_silence ({self.silence_seconds:g} s)"
-        return RunError(f"Trainer rank {number} {silent}: it is frozen, or its node is lost. See {self._log(number)}.")
+    def _hang_up(self) -> None:
+        """Shut the connections down. That ends the ranks, and wakes any thread that is waiting for them."""
+        for connection in list(self._connections.values()):
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _log(self, number: int) -> str:
-        return f"{self._log_stem}.rank-{number}.log"
+    def _frozen_error(self, rank: int) -> RunError:
+        return RunError(
+            f"Trainer rank {rank} has shown no life for {self.silence_seconds:g} s (watchdog.rank_silence). "
+            f"It is frozen, or its node is lost. See {self._log(rank)}."
+        )
+
+    def _log(self, rank: int) -> str:
+        return f"{self._log_stem}.rank-{rank}.log"

@@ -1,4 +1,10 @@
-"""The decoder's blocks: the unit of activation checkpointing and of compiling, and where adapters go."""
+"""Finding a model's decoder blocks, and applying activation checkpointing or `torch.compile` to each.
+
+A decoder block is one transformer layer: attention and an MLP. Blocks are also the unit of sharding, and the place
+where LoRA looks for layers to adapt.
+
+Both changes replace a block's `forward` on the instance. A wrapper module would rename the block's parameters.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,40 +21,54 @@ from ramet.model.config import ActivationCheckpointConfig
 
 
 def decoder_blocks(hf_model: Any) -> dict[str, nn.Module]:
-    """By name, in order. Those of a vision tower are left out."""
-    in_decoder = set(hf_model.get_decoder().modules())
-    found: dict[str, nn.Module] = {
+    """Return the decoder's blocks by name, in order. The blocks of a vision tower are not among them."""
+    decoder_modules = set(hf_model.get_decoder().modules())
+    blocks: dict[str, nn.Module] = {
         name: module
         for name, module in hf_model.named_modules()
-        if module in in_decoder and isinstance(module, GradientCheckpointingLayer)
+        if module in decoder_modules and isinstance(module, GradientCheckpointingLayer)
     }
-    if not found:
+    if not blocks:
         raise UserError(
-            f"lora, ac and sharding need the model's blocks, and {hf_model.config.model_type} does not mark them."
+            f"ramet cannot find the decoder blocks of a {hf_model.config.model_type} model, which LoRA, activation "
+            "checkpointing and sharding need. Train it on one device, without `lora` and `ac`."
         )
-    return found
+    return blocks
 
 
 def checkpoint_activations(hf_model: Any, config: ActivationCheckpointConfig) -> None:
-    """transformers' own switch acts only in training mode, which would also turn dropout on."""
-    for block in list(decoder_blocks(hf_model).values())[:: config.freq]:
-        # A wrapper module would rename the parameters. This also leaves the block's hooks out of the second pass.
-        block.forward = partial(_recomputed, block.forward, config.offload)
+    """Make one block in every `config.freq` keep only its input, and run again in the backward pass.
+
+    The switch that `transformers` has for this acts only in training mode, which would also turn dropout on.
+    """
+    blocks = list(decoder_blocks(hf_model).values())
+    for block in blocks[:: config.freq]:
+        # Only `forward` is checkpointed, so the block's hooks do not run a second time.
+        block.forward = partial(_checkpointed_forward, block.forward, config.offload)
 
 
 def compile_blocks(hf_model: Any) -> None:
-    """Attention, routers and experts stay outside the graphs, so these depend on a forest only by its length."""
+    """Compile each block for the trainer.
+
+    Attention, routers and experts stay outside the graphs. So a graph depends only on the number of tokens in a
+    micro-batch, which is a dynamic dimension, and it is not compiled again for the next one.
+    """
     for block in decoder_blocks(hf_model).values():
-        block.forward = partial(_compiled_in_training, torch.compile(block.forward, dynamic=True), block.forward)
+        compiled = torch.compile(block.forward, dynamic=True)
+        block.forward = partial(_compiled_forward, compiled, block.forward)
 
 
-def _recomputed(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed_forward(forward: Callable[..., Any], offload: bool, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    with torch.autograd.graph.save_on_cpu(pin_memory=args[0].is_cuda) if offload else nullcontext():
+    hidden = args[0]
+    offloading = torch.autograd.graph.save_on_cpu(pin_memory=hidden.is_cuda) if offload else nullcontext()
+    with offloading:
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def _compiled_in_training(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A length of 1, as of an idle rank, would be a graph of its own."""
-    return (compiled if torch.is_grad_enabled() and args[0].shape[1] > 1 else eager)(*args, **kwargs)
+def _compiled_forward(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # A single token, which is what an idle rank runs, would be compiled into a graph of its own.
+    if torch.is_grad_enabled() and args[0].shape[1] > 1:
+        return compiled(*args, **kwargs)
+    return eager(*args, **kwargs)

@@ -1,3 +1,5 @@
+"""The config tables that say which model to load, how to train it, and how to export it."""
+
 import re
 from typing import Annotated, Literal, Self
 
@@ -7,27 +9,33 @@ from ramet.options import Location, Marker, Options
 
 
 class ModelConfig(Options):
+    """The model to load."""
+
     name: Annotated[Location, Marker.FIXED] = Field(min_length=1)
-    """A hub id or a folder, of a model or of a peft adapter, or one of our checkpoints."""
+    """The Hugging Face hub id or the folder of a model or a peft adapter, or the folder of a ramet checkpoint."""
 
 
 class LoraConfig(Options):
+    """A low-rank adapter (LoRA), which is trained while the model's own weights stay frozen."""
+
     rank: int = Field(16, ge=1)
     """The inner size of the adapter's two matrices."""
     alpha: float = Field(32.0, gt=0)
-    """The adapter's product is scaled by alpha / rank."""
+    """The adapter's output is scaled by alpha / rank."""
     target_modules: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
-    """Parts of layer names, such as `q_proj`, or regular expressions. None: the blocks' linear layers and experts."""
+    """The layers to adapt, as parts of their names (such as `q_proj`) or regular expressions. By default, these are
+    the linear layers and experts of the decoder blocks."""
     modules_to_save: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    """Modules that are trained whole and saved with the adapter, such as `lm_head` or `norm`."""
+    """Modules that are trained in full and saved with the adapter, such as `lm_head` or `norm`."""
     trainable_token_indices: list[NonNegativeInt] | Literal["auto"] = "auto"
-    """Tokens whose rows in the embedding and the head are trained. `auto`: the chat template's untrained tokens."""
+    """The ids of tokens whose rows in the embedding and the output head are trained. `auto` picks the tokens of the
+    chat template that the model has never been trained on."""
     dropout: float = 0.0
-    """Only 0 is accepted."""
+    """Only 0 is accepted, because the trainer must compute the same probabilities as the sampler."""
 
     @field_validator("target_modules", "modules_to_save")
     @classmethod
-    def _are_patterns(cls, targets: list[str] | None) -> list[str] | None:
+    def _check_patterns(cls, targets: list[str] | None) -> list[str] | None:
         for target in targets or ():
             try:
                 target_pattern(target)
@@ -37,57 +45,63 @@ class LoraConfig(Options):
 
     @field_validator("dropout")
     @classmethod
-    def _no_dropout(cls, dropout: float) -> float:
+    def _refuse_dropout(cls, dropout: float) -> float:
         if dropout:
             raise ValueError("must be 0, since the trainer has to give the same probabilities as the sampler")
         return dropout
 
 
 def target_pattern(target: str) -> re.Pattern[str]:
-    """Matches whole parts of a dotted name, so `up_proj` is not found in `gate_up_proj`."""
+    """Compile a LoRA target so that it matches only whole parts of a dotted name: `up_proj` is not `gate_up_proj`."""
     return re.compile(rf"(?:^|\.)(?:{target})(?:\.|$)")
 
 
 class ActivationCheckpointConfig(Options):
+    """Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
+
     freq: int = Field(1, ge=1)
-    """One block in every `freq` is computed again in the backward pass, and keeps only its input."""
+    """Checkpoint one decoder block in every `freq`. It keeps only its input, and runs again in the backward pass."""
     offload: bool = False
-    """That input waits in the host's memory."""
+    """Keep the input of each checkpointed block in host memory until the backward pass."""
 
 
 class TrainerModelConfig(Options):
+    """How the trainer holds and runs the model: adapters, sharding, memory and kernels."""
+
     lora: Annotated[LoraConfig | None, Marker.FIXED] = None
     """Freeze the model and train a low-rank adapter."""
     ac: ActivationCheckpointConfig | None = None
-    """Activation checkpointing: less memory for more compute, and the same gradient."""
+    """Turn on activation checkpointing, which gives the same gradient with less memory and more compute."""
     dp_replicate: PositiveInt = 1
-    """How many copies of the model the devices hold. Each copy is sharded over its share of them."""
+    """How many copies of the model the trainer's devices hold. Each copy is sharded over its share of the devices."""
     cp: PositiveInt = 1
-    """Context parallelism: how many devices share one forest."""
+    """The degree of context parallelism: how many devices split the tokens of one micro-batch between them."""
     ep: PositiveInt | Literal["auto"] = "auto"
-    """Expert parallelism. `auto` is the largest degree up to 8 that divides the shard group and the experts."""
+    """The degree of expert parallelism: how many devices split the experts between them. `auto` is the largest degree
+    up to 8 that divides both the number of experts and the devices of one copy of the model."""
     optim_cpu_offload: bool = False
-    """Keep the optimizer's state in the host's memory."""
+    """Keep the optimizer's state in host memory."""
     freeze_moe_router: bool | Literal["auto"] = "auto"
-    """`auto`: frozen for RL, and trained for SFT."""
+    """Whether to freeze the routers of a mixture of experts. `auto` freezes them for RL, and trains them for SFT."""
     moe_router_dtype: Literal["auto", "float32", "compute"] = "auto"
-    """`auto`: fp32 for RL, and the compute dtype for SFT."""
+    """The dtype in which the routers compute. `auto` is fp32 for RL, and the model's compute dtype for SFT."""
     router_replay: bool = False
-    """In RL, the trainer uses the experts that the sampler chose, with its own gate weights."""
+    """In RL, make the trainer use the experts that the sampler chose. It still computes its own gate weights."""
     force_balanced_routing: bool = False
-    """The experts take turns, whatever the router says. For benchmarks only: it is not the model."""
+    """Send tokens to the experts in turn, whatever the router says. This changes the model, so it is for benchmarks."""
     experts_backend: Literal["auto", "grouped_mm", "batched_mm", "sonicmoe"] = "auto"
-    """`auto` is ramet's grouped products. The others are transformers' own, and take no LoRA."""
+    """The kernels that run the experts. `auto` is ramet's grouped matmul. The others come from transformers, and
+    cannot be used with LoRA."""
     freeze_vision_tower: bool = True
-    """With what joins it to the decoder. LoRA always freezes it."""
+    """Freeze the vision tower and the projector that joins it to the decoder. LoRA always freezes them."""
     attn: Literal["auto", "portable"] = "auto"
-    """`auto` is FlexAttention on a GPU. `portable` is what a CPU uses."""
+    """The trainer's attention kernel. `auto` uses FlexAttention on a GPU. `portable` uses the CPU's method anywhere."""
     compile: bool = False
-    """`torch.compile` each block of the trainer."""
+    """Apply `torch.compile` to each of the trainer's decoder blocks."""
     fp8: bool = False
-    """The linear layers of the trainer's blocks multiply in FP8, by torchao."""
+    """Multiply in FP8 in the linear layers of the trainer's decoder blocks. This needs torchao."""
     fp32_lm_head: bool = False
-    """Logits are computed in fp32, whatever the compute dtype."""
+    """Compute the logits in fp32, whatever the compute dtype is."""
 
     def with_trained_router(self) -> Self:
         """Return these options with supervised learning's defaults for a mixture of experts.
@@ -102,12 +116,16 @@ class TrainerModelConfig(Options):
         return self.model_copy(update=changes)
 
     @model_validator(mode="after")
-    def _lora_has_its_own_layers(self) -> Self:
+    def _check_lora_is_compatible(self) -> Self:
+        """Refuse LoRA together with an option that replaces the layers which LoRA adapts."""
         if self.lora and (self.fp8 or self.experts_backend != "auto"):
-            raise ValueError(f"lora cannot go with {'fp8' if self.fp8 else 'experts_backend'}.")
+            other_key = "fp8" if self.fp8 else "experts_backend"
+            raise ValueError(f"lora cannot be combined with {other_key}. Leave out one of them.")
         return self
 
 
 class ExportConfig(Options):
+    """How the trained model is written in the Hugging Face format."""
+
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the exported weights. Small updates can vanish in the rounding to 16 bits."""
+    """The dtype of the exported weights. Small updates can vanish when they are rounded to 16 bits."""

@@ -1,28 +1,29 @@
-"""The sampler's copies of the weights, in the form that the device multiplies fastest at a few rows.
+"""The sampler's packed copies of the linear layers' weights.
 
-Decoding through a plain block in one native call. Between small kernels, Python takes a third of a step's time.
+The sampler and the trainer can share one model. But a decoding step multiplies only a few rows, which is fastest with
+the weights in another form: cast to the compute dtype, laid out for the kernel, and with the layers that read the same
+input (such as q, k and v) stacked into one matrix. That form is a *packed copy*.
 
-Making the sampler's packed copies of a model's weights, and dropping them when the weights change.
+A `PackedLinear` uses its copy in inference mode, which only the sampler enters. The sampler calls `build_missing`
+before it samples. Whoever changes weights must first drop the copies of them, with one of the `drop` functions.
 """
 
 from collections.abc import Iterator
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ramet.model.attention.interface import configured_window
-from ramet.model.cpu import matmul, native
+from ramet.model.cpu import fused_block, matmul, native
 from ramet.model.language_model import LanguageModel
-from ramet.model.norms import RMSNorm
 
 TYPICAL_ROWS = 16
-SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-"""Siblings that are multiplied as one. Were their inputs to differ, the results would still be right."""
+"""The batch size for which oneDNN is asked to lay the weights out."""
+SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Sibling layers that usually read the same input. If their inputs do differ, the results are still right."""
 
 
 class PackedLinear(nn.Linear):
-    """Uses its packed copy in inference mode, which only the engine enters, and is a plain `Linear` otherwise."""
+    """A linear layer that uses its packed copy in inference mode, and its own weight otherwise."""
 
     packed: "PackedWeights | None" = None
 
@@ -33,35 +34,46 @@ class PackedLinear(nn.Linear):
 
 
 class PackedWeights:
-    """The weights of some layers, stacked. The first that is called computes for all, and each takes its part."""
+    """The packed copy of one linear layer, or of several that read the same input.
+
+    The first of the layers to be called does the matmul for all of them, and the others then pick up their outputs.
+    """
 
     def __init__(self, layers: list[PackedLinear], dtype: torch.dtype) -> None:
-        self.layers, self._sizes = layers, [len(layer.weight) for layer in layers]
-        self.weight = _stacked([layer.weight for layer in layers]).to(dtype)
-        self.bias = None if layers[0].bias is None else _stacked([layer.bias for layer in layers])
+        self.layers = layers
+        self.weight = _concatenate([layer.weight for layer in layers]).to(dtype)
+        self.bias = None if layers[0].bias is None else _concatenate([layer.bias for layer in layers])
         self.is_native = len(self.weight) >= native.BLOCK and native.supports(self.weight)
+        """Whether ramet's C kernels can multiply by this weight."""
         if self.is_native:
             self.weight = self.weight.contiguous()
         elif self.weight.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, TYPICAL_ROWS)
-        self._input: Tensor | None = None
-        self._waiting: dict[PackedLinear, Tensor] = {}
+        self._output_sizes = [len(layer.weight) for layer in layers]
+        self._last_input: Tensor | None = None
+        self._pending_outputs: dict[PackedLinear, Tensor] = {}
+        """The outputs for `_last_input` that their layers have not picked up yet."""
 
     @property
     def is_trained(self) -> bool:
-        weights = (weight for layer in self.layers for weight in (layer.weight, layer.bias) if weight is not None)
-        return any(weight.requires_grad for weight in weights)
+        """Whether an optimizer step would make this copy stale."""
+        for layer in self.layers:
+            if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad):
+                return True
+        return False
 
     def output_of(self, layer: PackedLinear, input: Tensor) -> Tensor:
+        """Return the output of one of the layers, reusing the matmul that a sibling did on the same tensor."""
         if len(self.layers) == 1:
-            return self._product(input)
-        if input is not self._input or layer not in self._waiting:
-            self._waiting = dict(zip(self.layers, self._product(input).split_with_sizes(self._sizes, -1), strict=True))
-        output = self._waiting.pop(layer)
-        self._input = input if self._waiting else None
+            return self._linear(input)
+        if input is not self._last_input or layer not in self._pending_outputs:
+            outputs = self._linear(input).split_with_sizes(self._output_sizes, -1)
+            self._pending_outputs = dict(zip(self.layers, outputs, strict=True))
+        output = self._pending_outputs.pop(layer)
+        self._last_input = input if self._pending_outputs else None
         return output
 
-    def _product(self, input: Tensor) -> Tensor:
+    def _linear(self, input: Tensor) -> Tensor:
         if self.is_native and native.has_few_rows(input):
             return native.linear(input, self.weight, self.bias)
         if self.weight.is_mkldnn:
@@ -70,136 +82,88 @@ class PackedWeights:
 
 
 def swap_linears(model: LanguageModel) -> None:
-    routers = {module for layer in model.routing.layers for module in layer.router.modules()}  # they may need fp32
+    """Turn the model's plain linear layers into `PackedLinear`s, except in MoE routers, which may need fp32."""
+    router_modules = {module for layer in model.routing.layers for module in layer.router.modules()}
     for module in model.modules():
-        if type(module) is nn.Linear and module not in routers:
+        if type(module) is nn.Linear and module not in router_modules:
             module.__class__ = PackedLinear
-
-
-def multiplied_together(parent: nn.Module) -> Iterator[list[PackedLinear]]:
-    layers = {name: child for name, child in parent.named_children() if isinstance(child, PackedLinear)}
-    for names in SAME_INPUT:
-        if all(name in layers for name in names) and len({_kind(layers[name]) for name in names}) == 1:
-            yield [layers.pop(name) for name in names]
-    yield from ([layer] for layer in layers.values())
-
-
-def _kind(layer: PackedLinear) -> tuple[int, bool]:
-    return layer.in_features, layer.bias is None
-
-
-def _stacked(tensors: list[Tensor]) -> Tensor:
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0].detach()
-
-
-PLAIN_BLOCKS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
-"""Those that `native.c` follows. By name, as a probe would miss what acts only on large values or late positions."""
-
-
-class CacheLayout(Protocol):
-    decodes: bool
-    """Whether each path has one new token, its last."""
-
-    def next_layer(self, key_heads: int, width: int) -> native.LayerCache: ...
-
-
-class FusedBlock:
-    """Stands in for a block's `forward`, and leaves to that whatever is not a decoding step of a few rows."""
-
-    def __init__(self, block: Any, copies: list[PackedWeights]) -> None:
-        attention = block.self_attn
-        self.hf_forward, self._copies = block.forward, copies  # the native block only points to them
-        self._width = attention.head_dim
-        self._key_heads = attention.k_proj.out_features // self._width
-        self._max_rows = native.max_rows(max(copy.weight.shape[1] for copy in copies))
-        self._block = native.Block(
-            *(native.Linear.of(copy.weight, copy.bias) for copy in copies),
-            *(native.Norm.of(norm.weight, norm.eps) if norm else native.Norm() for norm in _norms(block)),
-            key_heads=self._key_heads,
-            fold=attention.num_key_value_groups,
-            head_width=self._width,
-            window=configured_window(attention) or native.NO_WINDOW,
-            scale=attention.scaling,
-        )
-
-    def __call__(self, hidden: Tensor, **kwargs: Any) -> Tensor:
-        layout: CacheLayout = kwargs["layout"]  # in inference mode, which only the engine enters
-        if not (torch.is_inference_mode_enabled() and layout.decodes and hidden.shape[1] <= self._max_rows):
-            return self.hf_forward(hidden, **kwargs)
-        cos, sin = kwargs["position_embeddings"]
-        return native.decode_block(self._block, hidden, cos, sin, layout.next_layer(self._key_heads, self._width))
-
-
-def fuse(block: nn.Module) -> None:
-    """If it is plain, and its layers are packed and have no adapter."""
-    if type(block).__name__ in PLAIN_BLOCKS and (copies := _fusable_copies(block)):
-        block.forward = FusedBlock(block, copies)
-
-
-def unfuse(block: nn.Module) -> None:
-    if isinstance(block.forward, FusedBlock):
-        block.forward = block.forward.hf_forward
-
-
-def _fusable_copies(block: Any) -> list[PackedWeights] | None:
-    attention, mlp = block.self_attn, block.mlp
-    if mlp.config.hidden_act != "silu" or not native.supports_width(attention.head_dim):
-        return None
-    if not all(norm is None or type(norm) is RMSNorm for norm in _norms(block)):
-        return None
-    stacks = (
-        [attention.q_proj, attention.k_proj, attention.v_proj],
-        [attention.o_proj],
-        [mlp.gate_proj, mlp.up_proj],
-        [mlp.down_proj],
-    )
-    if not all(type(layer) is PackedLinear for layers in stacks for layer in layers):
-        return None
-    copies = [copy for layers in stacks if (copy := layers[0].packed).is_native and copy.layers == layers]
-    return copies if len(copies) == len(stacks) else None
-
-
-def _norms(block: Any) -> list[Any]:
-    of_heads = (getattr(block.self_attn, name, None) for name in ("q_norm", "k_norm"))
-    return [block.input_layernorm, *of_heads, block.post_attention_layernorm]
 
 
 @torch.no_grad()
 def build_missing(model: LanguageModel) -> None:
-    """Those that are missing."""
+    """Build the packed copies that do not exist yet, and fuse the decoder blocks that the C kernels can run."""
     swap_linears(model)
     for parent in model.modules():
-        for layers in multiplied_together(parent):
+        for layers in _layers_by_shared_input(parent):
             if any(layer.packed is None for layer in layers):
-                copy = PackedWeights(layers, model.compute_dtype)
+                packed = PackedWeights(layers, model.compute_dtype)
                 for layer in layers:
-                    layer.packed = copy
+                    layer.packed = packed
     for module in model.modules():
-        unfuse(module)  # it may have been given an adapter since
-        fuse(module)
+        fused_block.unfuse(module)  # A block may have been given an adapter since it was fused.
+        _fuse_if_possible(module)
 
 
 def drop_all(model: LanguageModel) -> None:
+    """Drop every packed copy."""
     for module in model.modules():
-        unfuse(module)
+        fused_block.unfuse(module)
         if isinstance(module, PackedLinear):
             module.packed = None
 
 
-def drop(model: LanguageModel, weights: list[str]) -> None:
-    """Drop the copies that hold these weights, under any of their names."""
-    changed = {
-        id(weight) for name, weight in model.hf_model.named_parameters(remove_duplicate=False) if name in weights
-    }
-    for module in model.modules() if changed else ():
-        unfuse(module)
-        if isinstance(module, PackedLinear) and changed & {id(module.weight), id(module.bias)}:
-            module.packed = None
-
-
 def drop_trained(model: LanguageModel) -> None:
-    """Before an update: those copies are about to be out of date, and the trainer can use their memory."""
+    """Drop the copies of the weights that are trained. They are about to go stale, and the trainer needs the memory."""
     for module in model.modules():
-        unfuse(module)
+        fused_block.unfuse(module)
         if isinstance(module, PackedLinear) and module.packed and module.packed.is_trained:
             module.packed = None
+
+
+def drop(model: LanguageModel, weights: list[str]) -> None:
+    """Drop the copies of the named weights. A tied weight is found under any of its names."""
+    parameters = model.hf_model.named_parameters(remove_duplicate=False)
+    changed_ids = {id(parameter) for name, parameter in parameters if name in weights}
+    if not changed_ids:
+        return
+    for module in model.modules():
+        fused_block.unfuse(module)
+        if isinstance(module, PackedLinear) and changed_ids & {id(module.weight), id(module.bias)}:
+            module.packed = None
+
+
+def _layers_by_shared_input(parent: nn.Module) -> Iterator[list[PackedLinear]]:
+    """Yield the linear children of a module, in the groups that share one packed copy."""
+    layers = {name: child for name, child in parent.named_children() if isinstance(child, PackedLinear)}
+    for names in SAME_INPUT:
+        if all(name in layers for name in names) and _can_be_stacked([layers[name] for name in names]):
+            yield [layers.pop(name) for name in names]
+    for layer in layers.values():
+        yield [layer]
+
+
+def _can_be_stacked(layers: list[PackedLinear]) -> bool:
+    """Return whether the layers take inputs of one size, and either all have a bias or none has."""
+    return len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
+
+
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """Concatenate the tensors. A single tensor is not copied."""
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0].detach()
+
+
+def _fuse_if_possible(module: nn.Module) -> None:
+    """Fuse a module if it is a supported decoder block, with no adapter and with copies that the C kernels take."""
+    layer_groups = fused_block.linear_layer_groups(module)
+    if layer_groups is None:
+        return
+    copies = []
+    for layers in layer_groups:
+        # A layer with an adapter, or in FP8, is of a subclass.
+        if not all(type(layer) is PackedLinear for layer in layers):
+            return
+        packed = layers[0].packed
+        if not packed.is_native or packed.layers != layers:
+            return
+        copies.append(packed)
+    fused_block.fuse(module, copies)

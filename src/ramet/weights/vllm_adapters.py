@@ -1,4 +1,8 @@
-"""Whether vLLM would apply all of an adapter. It skips, without a word, the tensors that it has no place for."""
+"""Checking that vLLM would apply all of a LoRA adapter.
+
+vLLM silently skips the tensors of an adapter that it has no place for. It would then sample from another model than the
+one that is being trained. So ramet refuses to send such an adapter to a vLLM engine.
+"""
 
 import re
 
@@ -12,48 +16,62 @@ from ramet.model.named_weights import full_weights
 
 
 def vllm_refusal(model: LanguageModel) -> str | None:
-    """Why vLLM cannot sample from this model's adapter, and what to write instead. None if it can."""
+    """Return a message that says why vLLM cannot serve the model's adapter and what to do, or None if it can."""
     if model.adapter is None or model.adapter.spec is None:
         return None
     spec = model.adapter.spec
-    layers = vocabulary_layers(model.hf_model)
-    skipped = [layer for layer in (layers.embedding, layers.head) if spec.changes(layer)] or _skipped_layers(
-        model, spec
-    )
+    skipped_layers = _adapted_vocabulary_layers(model, spec) or _layers_unknown_to_vllm(model, spec)
+    ranks_and_alphas = {(factors.rank, factors.alpha) for factors in spec.factors.values()}
+    merge_first = "give the merged model as model.name, and train a new adapter on it"
+
     if spec.token_rows:
-        part, remedy = "trained token rows", "set lora.trainable_token_indices = []"
+        feature = "trained token rows"
+        remedy = "set lora.trainable_token_indices = []"
     elif spec.replaced_weights:
-        part, remedy = f"the whole weight {spec.replaced_weights[0]}", "leave out lora.modules_to_save"
-    elif skipped:
-        part, remedy = f"factors on {', '.join(skipped)}", "set lora.target_modules to the other layers"
-    elif len({(factors.rank, factors.alpha) for factors in spec.factors.values()}) > 1:
-        part, remedy = "a rank_pattern or an alpha_pattern", ""
+        feature = f"the whole weight {spec.replaced_weights[0]}"
+        remedy = "leave out lora.modules_to_save"
+    elif skipped_layers:
+        feature = f"factors on {', '.join(skipped_layers)}"
+        remedy = "set lora.target_modules to the other layers"
+    elif len(ranks_and_alphas) > 1:
+        feature = "a rank_pattern or an alpha_pattern"
+        remedy = merge_first
     else:
         return None
-    if model.adapter.continued:
-        remedy = "give the merged model as model.name, and train a new adapter on it"
-    return f"The adapter has {part}, which vLLM would not apply. Use ramet's own engines, or {remedy}."
+    if model.adapter.continued:  # The adapter was loaded from a folder, so no option of this run can change its shape.
+        remedy = merge_first
+    return f"The adapter has {feature}, which vLLM would not apply. Use ramet's own engines, or {remedy}."
 
 
-def _skipped_layers(model: LanguageModel, spec: AdapterSpec) -> list[str]:
-    """vLLM names its layers as the published checkpoint does, and transformers renames some of them."""
-    weights = {
+def _adapted_vocabulary_layers(model: LanguageModel, spec: AdapterSpec) -> list[str]:
+    """Return the names of the embedding and the output head, as far as the adapter changes them."""
+    layers = vocabulary_layers(model.hf_model)
+    return [layer for layer in (layers.embedding, layers.head) if spec.changes(layer)]
+
+
+def _layers_unknown_to_vllm(model: LanguageModel, spec: AdapterSpec) -> list[str]:
+    """Return the adapted layers that vLLM has no layer of the same name for, by their names within a block.
+
+    vLLM names its layers as the model's published checkpoint does, and `transformers` renames some of them.
+    """
+    base_weights = {
         name: torch.empty(weight.shape, device="meta")
         for name, weight in full_weights(model).items()
         if not is_adapter_parameter(name)
     }
-    published = {_in_its_block(name) for name in revert_weight_conversion(model.hf_model, weights)}
-    skipped = []
+    published_names = {_name_within_block(name) for name in revert_weight_conversion(model.hf_model, base_weights)}
+    unknown = []
     for weight, factors in spec.factors.items():
-        layer = layer_of(_in_its_block(weight))
-        # A checkpoint stores experts in many ways, so only the name of the module around them counts.
-        scope = layer_of(layer) if factors.kind == "experts" else layer
-        is_renamed = not any(name.startswith(f"{scope}.") for name in published)
-        # Latent attention folds this weight into its neighbours when vLLM loads the model.
+        layer = layer_of(_name_within_block(weight))
+        # Checkpoints store experts in many ways, so only the name of the module around them is compared.
+        module = layer_of(layer) if factors.kind == "experts" else layer
+        is_renamed = not any(name.startswith(f"{module}.") for name in published_names)
+        # For latent attention, vLLM folds kv_b_proj into its neighbours when it loads the model.
         if is_renamed or layer.endswith("kv_b_proj"):
-            skipped.append(layer)
-    return list(dict.fromkeys(skipped))
+            unknown.append(layer)
+    return list(dict.fromkeys(unknown))
 
 
-def _in_its_block(name: str) -> str:
+def _name_within_block(name: str) -> str:
+    """Drop everything up to the block's index, so that `model.layers.3.mlp.up_proj` becomes `mlp.up_proj`."""
     return re.split(r"\.\d+\.", name, maxsplit=1)[-1]

@@ -1,8 +1,10 @@
-"""This process's place among the trainer's ranks, and the collectives between them. One rank alone needs none.
+"""A rank's place among the trainer's ranks, the collectives between them, and its part of each weight.
 
-A rank's part of a weight. Every weight is split along its first dimension, so that part is a range of rows.
+`Mesh` holds the process groups. A trainer on one device has a `Mesh` too, whose collectives do nothing, so the same
+training code runs on one rank and on many. `Shard` says which rows of a sharded weight a rank holds.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -19,34 +21,51 @@ T = TypeVar("T")
 
 
 class Mesh:
-    def __init__(self, device: torch.device, layout: ParallelDims | None = None) -> None:
-        """With several ranks, all of them must call this together."""
-        self.device, self.dims = device, layout or ParallelDims()
-        ranks, replicas, cp, ep = self.dims.ranks, self.dims.dp_replicate, self.dims.cp, self.dims.ep
-        self.rank = dist.get_rank() if ranks > 1 else 0
-        self.dp_size, (self.dp_rank, self.cp_rank) = ranks // cp, divmod(self.rank, cp)
+    """This rank's coordinates and process groups. If there are several ranks, all of them must build it together."""
+
+    dense: DeviceMesh
+    """The mesh ("replicate", "shard") over which ordinary weights are split. It exists only on several ranks."""
+    experts: DeviceMesh
+    """The mesh ("replicate", "ep", "shard") over which experts are split. It exists only under expert parallelism."""
+
+    def __init__(self, device: torch.device, dims: ParallelDims | None = None) -> None:
+        dims = dims or ParallelDims()
+        self.device = device
+        self.dims = dims
+        self.rank = dist.get_rank() if dims.ranks > 1 else 0
+        self.dp_size = dims.ranks // dims.cp
+        """The degree of data parallelism: how many different micro-batches run at the same time."""
+        self.dp_rank = self.rank // dims.cp
+        """Which of those micro-batches this rank works on."""
+        self.cp_rank = self.rank % dims.cp
+        """Which slice of that micro-batch's tokens this rank holds."""
         self.cp_group: ProcessGroup | None = None
+        """The ranks that share this rank's micro-batch, or None without context parallelism."""
         self.ep_group: ProcessGroup | None = None
-        if ranks == 1:
+        """The ranks with which this one exchanges tokens for their experts, or None without expert parallelism."""
+        if dims.ranks == 1:
             return
-        numbers = torch.arange(ranks, device="cpu")
-        self.dense = DeviceMesh(device.type, numbers.view(replicas, -1), mesh_dim_names=("replicate", "shard"))
-        if cp > 1:
-            self.cp_group = DeviceMesh(device.type, numbers.view(-1, cp), mesh_dim_names=("data", "cp")).get_group("cp")
-        if ep > 1:
-            # The experts are split over `ep` first, and each part again over `shard`. Neighbours exchange the tokens.
-            by_expert = numbers.view(replicas, -1, ep).transpose(1, 2)
-            self.experts = DeviceMesh(device.type, by_expert, mesh_dim_names=("replicate", "ep", "shard"))
+
+        ranks = torch.arange(dims.ranks, device="cpu")
+        self.dense = DeviceMesh(device.type, ranks.view(dims.dp_replicate, -1), mesh_dim_names=("replicate", "shard"))
+        if dims.cp > 1:
+            cp_mesh = DeviceMesh(device.type, ranks.view(-1, dims.cp), mesh_dim_names=("data", "cp"))
+            self.cp_group = cp_mesh.get_group("cp")
+        if dims.ep > 1:
+            # The experts are split over "ep" first, and each part again over "shard". The transpose makes the ranks
+            # of an "ep" group neighbours, since they exchange tokens in every layer.
+            expert_ranks = ranks.view(dims.dp_replicate, -1, dims.ep).transpose(1, 2)
+            self.experts = DeviceMesh(device.type, expert_ranks, mesh_dim_names=("replicate", "ep", "shard"))
             self.ep_group = self.experts.get_group("ep")
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks, in place."""
+        """Sum a tensor over all ranks in place, and return it."""
         if self.dims.ranks > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, in order."""
+        """Return every rank's value, in rank order."""
         values = [value] * self.dims.ranks
         if self.dims.ranks > 1:
             dist.all_gather_object(values, value)
@@ -54,60 +73,79 @@ class Mesh:
 
 
 @cache
-def mesh_for(device: torch.device, layout: ParallelDims) -> Mesh:
-    """One for each layout, since its process groups and their threads live as long as the process."""
-    return Mesh(device, layout)
+def mesh_for(device: torch.device, dims: ParallelDims) -> Mesh:
+    """Return the mesh with these degrees. It is built once, since its process groups and threads are never freed."""
+    return Mesh(device, dims)
 
 
 def all_to_all(
-    rows: Tensor, group: ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
+    rows: Tensor, group: ProcessGroup, send_sizes: list[int] | None = None, receive_sizes: list[int] | None = None
 ) -> Tensor:
-    """All-to-all along the first dimension, with a gradient. Without counts, the parts are equal."""
-    return _Exchange.apply(rows, group, sent, received)
+    """Send each rank of the group its part of `rows`, and return the parts received. This has a gradient.
+
+    The sizes are the numbers of rows to and from each rank. Without them, all the parts are equal.
+    """
+    return _AllToAll.apply(rows, group, send_sizes, receive_sizes)
 
 
-class _Exchange(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
+    """An all-to-all whose backward pass sends the gradients back the way that the rows came."""
+
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, group: ProcessGroup, sent: list[int] | None, received: list[int] | None
+        ctx: Any, rows: Tensor, group: ProcessGroup, send_sizes: list[int] | None, receive_sizes: list[int] | None
     ) -> Tensor:
-        ctx.way_back = group, received, sent
-        out = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
-        dist.all_to_all_single(out, rows.contiguous(), received, sent, group)
+        ctx.group = group
+        ctx.send_sizes = send_sizes
+        ctx.receive_sizes = receive_sizes
+        received_rows = len(rows) if receive_sizes is None else sum(receive_sizes)
+        out = rows.new_empty(received_rows, *rows.shape[1:])
+        dist.all_to_all_single(out, rows.contiguous(), receive_sizes, send_sizes, group)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(grad, *ctx.way_back), None, None, None
+        return all_to_all(grad, ctx.group, ctx.receive_sizes, ctx.send_sizes), None, None, None
 
 
 @dataclass(frozen=True)
 class Shard:
+    """How one weight is split over the ranks.
+
+    Every weight is split along its first dimension only. So a rank's part is a range of rows, and the optimizers can
+    treat it as a plain tensor.
+    """
+
     shape: torch.Size
-    """Of the whole weight."""
+    """The shape of the whole weight."""
     mesh: DeviceMesh
-    """Its first dimension replicates, and each later one splits what the one before left."""
+    """The mesh's first dimension replicates the weight, and each later one splits the rows that are left."""
 
     @property
     def rows(self) -> slice:
+        """The rows of the whole weight that this rank holds."""
         rows = range(self.shape[0])
         for dimension in range(1, self.mesh.ndim):
-            size = -(-len(rows) // self.mesh.size(dimension))  # as `torch.chunk` has it: the last may be short or empty
-            rows = rows[self.mesh.get_local_rank(dimension) * size :][:size]
+            # This splits as `torch.chunk` does, so the last parts may be short or empty.
+            size = math.ceil(len(rows) / self.mesh.size(dimension))
+            start = self.mesh.get_local_rank(dimension) * size
+            rows = rows[start : start + size]
         return slice(rows.start, rows.start + len(rows))
 
     def as_dtensor(self, part: Tensor) -> dtensor.DTensor:
-        """The whole of a weight, its gradient or an optimizer's state, of which this rank holds `part`."""
+        """Wrap this rank's part of the weight, of its gradient or of an optimizer's state as a DTensor of the whole."""
         placements = [dtensor.Replicate(), *[dtensor.Shard(0)] * (self.mesh.ndim - 1)]
         stride = torch.empty(self.shape, device="meta").stride()
         return dtensor.DTensor.from_local(to_local(part), self.mesh, placements, shape=self.shape, stride=stride)
 
 
 def to_local(tensor: Tensor) -> Tensor:
-    """What this rank holds of it, in the same memory."""
-    return tensor.detach().to_local() if isinstance(tensor, dtensor.DTensor) else tensor  # type: ignore[attr-defined]
+    """Return this rank's part of a DTensor, which shares its memory. A plain tensor is returned as it is."""
+    if isinstance(tensor, dtensor.DTensor):
+        return tensor.detach().to_local()  # type: ignore[attr-defined]
+    return tensor
 
 
 def gather_full(tensor: Tensor) -> Tensor:
-    """All of it, on every rank. All ranks must call this together."""
+    """All-gather a DTensor, which all ranks must do together. A plain tensor is returned as it is."""
     return tensor.full_tensor() if isinstance(tensor, dtensor.DTensor) else tensor
