@@ -114,7 +114,7 @@ class Turn:
     train: bool
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    """These two counts are kept apart from the ids, because a remote endpoint reports them and gives no ids."""
+    """The two token counts are kept apart from the ids, because a remote endpoint reports counts and gives no ids."""
     seat: str = DEFAULT_SEAT
     model: str | None = None
     """The frozen model that answered, if it was not the policy."""
@@ -145,6 +145,7 @@ class Turn:
 
     @cached_property
     def opening(self) -> int:
+        """A hash of the first messages of this turn's conversation."""
         return opening_of(self.messages)
 
 
@@ -351,6 +352,9 @@ class Sampler(TokenSource, Protocol):
         """The total time for which it was free to sample and had no request."""
 
     async def load(self) -> Load: ...
+
+    async def catch_up(self) -> None:
+        """Wait until the engine has the current weights. Otherwise the next request waits for that."""
 
     async def reset_prefix_cache(self) -> None:
         """Make an embedded engine forget what it has cached, so that earlier requests cannot affect later ones."""

@@ -4,9 +4,11 @@ import asyncio
 import gc
 import json
 import math
+import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 
 import ramet
 from ramet.cli import export
+from ramet.runtime.worker import ModelWorker
 from ramet.sample.engine.core import Engine
 from ramet.train import trainer
 from tests import tiny
@@ -31,6 +34,14 @@ from tests.runtime.reference import (
 
 HELLO = [{"role": "user", "content": "hi"}]
 LORA = {"model": {"lora": {"rank": 4, "alpha": 12}}}
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Closing a session collects garbage, which is slow if it has to walk all that the libraries have loaded."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -180,7 +191,7 @@ def test_a_seed_repeats_the_replies_and_no_seed_does_not(unchanged):
 
 
 def test_a_reply_says_what_ended_it(unchanged):
-    [[long], [short]] = unchanged.sample([[5] * 94, [5]], max_tokens=4, temperature=0)
+    [[long], [short]] = unchanged.sample([[5] * 94, [5]], max_tokens=4, temperature=0, stop=None)
     assert (len(long.token_ids), long.finish_reason) == (2, "context")
     assert (len(short.token_ids), short.finish_reason) == (4, "length")
     assert short.text == unchanged.tokenizer.decode(short.token_ids)
@@ -384,6 +395,124 @@ async def test_sampling_and_training_may_overlap_in_an_async_session(model_folde
         [replies] = await sampling
     assert later.completion.versions == [1]
     assert all(reply.completion.versions[0] == 0 for reply in replies)
+
+
+async def test_training_verbs_take_effect_in_the_order_of_their_calls(model_folder):
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        _, step = await asyncio.gather(session.forward_backward(preference_batch(), coupled_loss), session.optim_step())
+        assert step["optim/grad_norm"] > 0
+        await asyncio.gather(session.forward_backward(preference_batch()), session.zero_grad())
+        assert (await session.optim_step())["optim/grad_norm"] == 0
+
+
+async def test_closing_ends_a_request_in_flight_and_is_for_good(model_folder):
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        sampling = asyncio.create_task(session.sample([[5]], n=4, max_tokens=90))
+        await session.sample([[5]], max_tokens=1)
+    with pytest.raises(ramet.UserError, match="was closed"):
+        await asyncio.wait_for(sampling, 60)
+    with pytest.raises(ramet.UserError, match="only once"):
+        await session.__aenter__()
+
+
+async def test_a_save_that_has_begun_outlasts_a_cancellation(model_folder, tmp_path):
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        saving = asyncio.create_task(session.save(tmp_path / "save", {"step": 1}, on_copied=lambda: saving.cancel()))
+        await asyncio.wait([saving])
+    async with ramet.AsyncSession(session_config(model_folder), checkpoint=tmp_path / "save") as session:
+        assert await session.load(tmp_path / "save") == {"step": 1}
+    with pytest.raises(ramet.UserError, match="not a checkpoint"):
+        ramet.AsyncSession(session_config(model_folder), checkpoint=tmp_path)
+
+
+async def test_an_unused_sampler_gets_new_weights_only_when_it_catches_up(model_folder, monkeypatch):
+    published = []
+    publish = Engine.publish
+    monkeypatch.setattr(Engine, "publish", lambda self, version: published.append(version) or publish(self, version))
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        await session.forward_backward(preference_batch())
+        await session.optim_step()
+        assert published == []
+        await session.sampler.catch_up()
+        assert published == [1]
+        await session.sampler.catch_up()
+        await session.sample([[5]], max_tokens=1)
+        assert published == [1]
+
+
+@pytest.mark.parametrize("verb", ["forward_backward", "optim_step", "load"])
+def test_after_ctrl_c_the_version_and_the_samples_match_the_weights(session, tmp_path, monkeypatch, verb):
+    session.save(tmp_path / "save")
+    session.sample([[5]], max_tokens=1)
+    session.forward_backward(preference_batch())
+    arguments = {"forward_backward": preference_batch(1), "optim_step": 1e-2, "load": tmp_path / "save"}
+    method = getattr(ModelWorker, verb)
+    is_waiting = threading.Event()
+    was_interrupted = threading.Event()
+    submit = asyncio.run_coroutine_threadsafe
+
+    def submit_and_report_the_wait(work, loop):
+        future = submit(work, loop)
+        result = future.result
+        future.result = lambda: is_waiting.set() or result()
+        return future
+
+    def interrupt(*_):
+        was_interrupted.set()
+        raise KeyboardInterrupt
+
+    def press_ctrl_c_first(*worker_arguments):
+        is_waiting.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        while not was_interrupted.wait(1):  # A signal that comes just before a thread blocks does not wake it.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return method(*worker_arguments)
+
+    previous_handler = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(asyncio, "run_coroutine_threadsafe", submit_and_report_the_wait)
+            patch.setattr(ModelWorker, verb, press_ctrl_c_first)
+            getattr(session, verb)(arguments[verb])
+    finally:
+        signal.signal(signal.SIGUSR1, previous_handler)
+    assert session.version == (0 if verb == "forward_backward" else 1)
+    session.zero_grad()
+    assert session.optim_step()["optim/grad_norm"] == 0
+    session.export(tmp_path / "model")
+    assert_sampled_from(session, tiny.hf_model(tmp_path / "model"))
+
+
+def test_half_loaded_weights_are_not_written(session, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("The disk is gone.")
+
+    session.save(tmp_path / "save")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk"):
+        patch.setattr(trainer.tensor_store, "load_into", fail)
+        session.load(tmp_path / "save")
+    for write in (session.save, session.export):
+        with pytest.raises(ramet.RunError, match="failed to load"):
+            write(tmp_path / "other")
+    session.load(tmp_path / "save")
+    session.export(tmp_path / "other")
+
+
+def test_closing_frees_the_weights(session):
+    session.sample([[5]], max_tokens=2)
+    train(session)
+    weight = weakref.ref(next(session._session.local_worker.model.parameters()))
+    session.close()
+    assert weight() is None
+
+
+def test_a_session_may_be_collected_on_its_own_device_thread(model_folder):
+    last_reference = [ramet.Session(session_config(model_folder))]
+    device = last_reference[0]._session.device
+    loop_thread = last_reference[0]._thread._thread
+    device._thread.submit(last_reference.clear).result(timeout=60)
+    loop_thread.join(60)
+    assert not loop_thread.is_alive()
 
 
 def test_the_public_names_are_imported_only_when_they_are_used():

@@ -1,5 +1,7 @@
 """A `Session` on two ranks, and with an engine in a process of its own. A launch is slow, so each test checks much."""
 
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -63,6 +65,30 @@ def test_two_ranks_and_an_engine_do_what_one_device_does(model_folder, tmp_path,
 
     assert set(psutil.Process().children()) <= children_before
     assert not list(Path(tmp_path).glob("ramet-session-*"))
+
+
+LEAVES_ITS_SESSION_OPEN = """
+import sys, psutil, ramet
+config = {"model": {"name": sys.argv[1]}, "seq_len": 96, "deployment": {"num_infer_devices": 1}}
+session = ramet.Session(config, work_dir=sys.argv[2])
+try:
+    ramet.Session(config, work_dir=sys.argv[2])
+except ramet.UserError as error:
+    print(error)
+session.sample([[5]], max_tokens=2)
+print(*(child.pid for child in psutil.Process().children(recursive=True)))
+"""
+
+
+@pytest.mark.slow
+def test_a_session_keeps_its_work_dir_to_itself_and_is_closed_at_exit(model_folder, tmp_path):
+    command = [sys.executable, "-c", LEAVES_ITS_SESSION_OPEN, model_folder, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    refusal, children = result.stdout.splitlines()
+    assert "work_dir of its own" in refusal
+    assert not any(psutil.pid_exists(int(child)) for child in children.split())
+    assert not (tmp_path / "weights").exists()
 
 
 @pytest.mark.slow

@@ -70,7 +70,10 @@ class RolloutBuffer:
             self._runner.health[source].errors.check_recent()
         self._wait_started = time.monotonic()
         self._sampler_idle_before = self._sampler.idle_seconds
-        if not self._queue.entries:
+        if self._queue.entries:
+            # The batch may be ready at once. The new groups would then wait for their weights until it is trained.
+            await self._sampler.catch_up()
+        else:
             # With an empty cache, a step samples the same whether an evaluation or a resume came before it.
             await self._sampler.reset_prefix_cache()
         await self._start_groups(step)
@@ -113,6 +116,7 @@ class RolloutBuffer:
         }
 
     async def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` returned in an earlier attempt of the run."""
         for name, floors in self._floors.items():
             stored = state.get("floors", {}).get(name)
             if stored:
@@ -125,6 +129,7 @@ class RolloutBuffer:
                 self._runner.health[source].known_good = instance
 
     async def aclose(self) -> None:
+        """Cancel the groups that are still running."""
         tasks = [entry.task for entry in self._queue.entries if entry.task]
         for task in tasks:
             task.cancel()
@@ -141,8 +146,8 @@ class RolloutBuffer:
         # The groups start together, with no wait in between, so that a deterministic run forms the same batches.
         for entry in self._queue.entries:
             if entry.task is None:
-                playing = self._runner.run_group(entry.source, entry.instance, entry.instance.epoch)
-                entry.task = asyncio.create_task(playing)
+                rollouts = self._runner.run_group(entry.source, entry.instance, entry.instance.epoch)
+                entry.task = asyncio.create_task(rollouts)
 
     def _score_unfinished_episodes(self) -> None:
         """Give timeouts and misses the lowest reward of their source, so that the policy gains nothing by them."""
@@ -184,6 +189,7 @@ class GroupQueue:
         """How many batches are started beyond the next one. It is never above the staleness bound."""
 
     def has_room(self, steps_left: int | None) -> bool:
+        """Tell whether another group may start. No group is started for a step that the run will not take."""
         wanted = self.batches_ahead + 1
         if steps_left is not None:
             wanted = min(wanted, steps_left)

@@ -38,7 +38,7 @@ def refuse_changes(folder: Path, stored: EvalConfig, config: EvalConfig) -> None
         if hashes.get(name, earlier) != earlier:
             changes.append(f"the files of the model {name} are no longer the same")
     if changes:
-        heading = f"The evaluation {folder} cannot be resumed, as its episodes were played before these changes:"
+        heading = f"The evaluation {folder} cannot be resumed, as its episodes ran before these changes:"
         advice = "Set another run.name, or give --clean in place of --resume."
         raise UserError("\n  ".join([heading, *changes]) + f"\n{advice}")
 

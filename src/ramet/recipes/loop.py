@@ -19,6 +19,7 @@ from ramet.checkpoint.manager import CheckpointManager
 from ramet.config.schemas import TrainingConfig
 from ramet.errors import RunError
 from ramet.files.durable import remove_folder
+from ramet.orchestrate.evaluation import OnlineEvaluator
 from ramet.recipes.supervision import RunContext
 from ramet.records import Group, Metrics
 from ramet.rundir.cleanup import remove_replaced_runs, replacing_model
@@ -150,6 +151,7 @@ class TrainingLoop:
         self._skipped_steps = 0
 
     async def run(self, resume: ResumePoint) -> None:
+        """Train until the last step, and save the finished steps however the training ends."""
         await self._start(resume)
         try:
             await self._train()
@@ -229,7 +231,7 @@ class TrainingLoop:
     # Measurements
 
     async def _save_and_measure_if_due(self) -> None:
-        """The checkpoint comes first, since a measurement may take hours, and the run may be killed during it."""
+        """Save first, since a measurement may take hours, and the run may be killed during it."""
         measurements = self._due_measurements()
         is_last_step = self._step == self._recipe.total_steps
         if self._checkpoints.is_due(self._step) or (measurements and is_last_step):
@@ -254,6 +256,10 @@ class TrainingLoop:
                 await self._save_in_background()  # This updates its state, so a resume does not measure again.
 
     async def _take(self, measurement: Measurement) -> None:
+        if isinstance(measurement, OnlineEvaluator):
+            # Sending weights to engines can take minutes, which must not count towards the episodes' timeouts.
+            self._monitor.set_activity("evaluating")
+            await self._session.sampler.catch_up()
         await measurement.measure(self._step)
         self._measured_at[measurement.name] = self._step
 

@@ -39,6 +39,7 @@ from ramet.model.hf import load
 from ramet.orchestrate.source import keyed_seed
 from ramet.records import Floats, Metrics, Sample, Sampler, Watched
 from ramet.rollouts import Message
+from ramet.rundir.run_directory import lock_directory
 from ramet.runtime import preflight
 from ramet.runtime.background import Background
 from ramet.runtime.batches import Batch, Example, SampledReply, SequenceLoss, TokenLoss, to_samples
@@ -52,6 +53,7 @@ from ramet.runtime.worker import ModelWorker, WorkerSpec
 from ramet.runtime.worker_group import LocalWorkers, WorkerGroup
 from ramet.sample.engine.embedded import EmbeddedSampler
 from ramet.sample.remote.pool import EnginePool
+from ramet.system.concurrency import uninterrupted
 from ramet.train.loss_parts import LossSpec
 
 logger = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ PathLike = str | os.PathLike[str]
 RESERVED_STATE_KEYS = ("format", "files", "checksums", "own_checksum")
 """A checkpoint's `state.json` holds these beside the caller's own state."""
 _NOT_OPEN = "This session is not open. Use it inside its `with` block."
+_OPEN_IT_INSTEAD = "To start from its weights, open a session with it as model.name."
 
 
 class AsyncSession(Watched):
@@ -90,6 +93,8 @@ class AsyncSession(Watched):
         if not isinstance(config, SessionConfig):
             config = load_dict(SessionConfig, config)
             preflight.check_not_damaged(config.model.name)
+            if checkpoint and not frozen:
+                _verified_checkpoint(_absolute(checkpoint))
         self.config = config
         self.version = version
         """The version of the weights. It rises by one with every update, and with every `load`."""
@@ -103,12 +108,18 @@ class AsyncSession(Watched):
         self._components: list[Watched] = []
         self._open_workers: WorkerGroup | None = None
         self._sampler: SessionSampler | None = None
+        self._was_entered = False
         self._save_lock = asyncio.Lock()
+        self._training_order = asyncio.Lock()
+        """The verbs that change the gradient or the weights hold this, and so run in the order of their calls."""
         self._unseeded_calls = 0
         if frozen and (checkpoint or not self.config.is_one_process):
             raise UserError("A frozen session takes no checkpoint, and runs on one device without engines.")
 
     async def __aenter__(self) -> Self:
+        if self._was_entered:
+            raise UserError("A session can be opened only once. Make a new one.")
+        self._was_entered = True
         try:
             await self._start()
         except BaseException as error:
@@ -174,7 +185,7 @@ class AsyncSession(Watched):
         temperature: float = 1.0,
         top_p: float = 1.0,
         top_k: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = (),
         seed: int | None = None,
     ) -> list[list[SampledReply]]:
         """Sample `n` replies to each prompt, from the current weights.
@@ -184,7 +195,7 @@ class AsyncSession(Watched):
         if seed is None:
             self._unseeded_calls += 1
             seed = keyed_seed(self.config.seed, self.version, self._unseeded_calls)
-        stops = [stop] if isinstance(stop, str) else list(stop)
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
         options = SamplingOptions.from_arguments(
             n=n, max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stops, seed=seed
         )
@@ -215,18 +226,14 @@ class AsyncSession(Watched):
         """
         workers = self._trainable_workers
         samples = self.to_samples(batch, needs_replies=isinstance(loss, TokenLoss))
-        if callable(loss):
-            value, samples = linearise(loss, samples, await self.forward(samples))
-            return await self.forward_backward(samples) | {"loss": value}
-        if not isinstance(loss, TokenLoss | None):
+        if not callable(loss) and not isinstance(loss, TokenLoss | None):
             raise UserError(f"loss must be a function or a ramet.TokenLoss, not {type(loss).__name__}.")
 
-        async with self.trainers_turn():
-            batches = await asyncio.to_thread(workers.info.packer.for_training, samples)
-            metrics = await workers.forward_backward(batches, loss.spec if loss else LossSpec())
-        if loss is None:
-            metrics.pop("loss/rl", None)  # The default loss has only this part.
-        return metrics
+        async with self._training_order:
+            if callable(loss):
+                value, samples = linearise(loss, samples, await self.forward(samples))
+                return await self._add_gradient(workers, samples, None) | {"loss": value}
+            return await self._add_gradient(workers, samples, loss)
 
     async def optim_step(self, lr: float | None = None) -> Metrics:
         """Clip the gradient, update the weights, and clear the gradient. Sampling then uses the new weights.
@@ -237,7 +244,7 @@ class AsyncSession(Watched):
         rate = self.lr if lr is None else float(lr)
         if not 0 <= rate < math.inf:
             raise UserError(f"lr must be a finite number of 0 or more, not {lr}.")
-        async with self.trainers_turn():
+        async with self._training_order, self.trainers_turn():
             metrics, updated = await workers.optim_step(rate)
             if updated:
                 self._raise_version()
@@ -249,7 +256,8 @@ class AsyncSession(Watched):
 
     async def zero_grad(self) -> None:
         """Discard the gradient so far."""
-        await self._trainable_workers.call(ModelWorker.zero_grad)
+        async with self._training_order:
+            await self._trainable_workers.call(ModelWorker.zero_grad)
 
     def to_samples(self, batch: Batch, needs_replies: bool = False) -> list[Sample]:
         """Check a batch against this model, and return it in the trainer's form, which the verbs also take."""
@@ -264,36 +272,27 @@ class AsyncSession(Watched):
 
         `state` is any JSON of the caller's own, which `load` gives back. The folder appears only once it is whole.
         With `on_copied`, the files are written from a copy, and it is called as soon as training may go on.
+        A save that has begun is finished, even if the caller is cancelled.
         """
         workers = self._trainable_workers
         folder = _absolute(path)
         state = _checked_state(state or {})
         async with self._save_lock:
             check_save_destination(folder, in_use=workers.info.source_folders)
-            draft = new_draft_folder(folder)
-            try:
-                checksums = await workers.write_checkpoint(draft, on_copied)
-                await asyncio.to_thread(lambda: write_state(draft, state | manifest(draft, checksums)))
-                await asyncio.to_thread(commit_draft_folder, draft, folder)
-            except Exception:
-                await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
-                raise
+            # The workers cannot be stopped, and their answers to an abandoned save would be taken for the next one's.
+            await uninterrupted(asyncio.create_task(_write_checkpoint(workers, folder, state, on_copied)))
 
     async def load(self, path: PathLike) -> dict[str, Any]:
         """Go back to a checkpoint's weights and optimizer state, clear the gradient, and return the saved `state`."""
         workers = self._trainable_workers
         folder = _absolute(path)
-        advice = "To start from its weights, open a session with it as model.name."
-        if not (folder / STATE_FILE).is_file():
-            hint = f" {advice}" if (folder / "config.json").is_file() and not (folder / "run.json").exists() else ""
-            raise UserError(f"{folder} is not a checkpoint, such as session.save writes.{hint}")
-        state = await asyncio.to_thread(verified_state, folder)
-        reason = await workers.call(ModelWorker.check_checkpoint, folder)
-        if reason:
-            raise UserError(f"The checkpoint {folder} cannot be loaded: {reason}. {advice}")
-
-        async with self.changing_weights():
-            await workers.load(folder)
+        async with self._training_order:
+            state = await asyncio.to_thread(_verified_checkpoint, folder)
+            reason = await workers.call(ModelWorker.check_checkpoint, folder)
+            if reason:
+                raise UserError(f"The checkpoint {folder} cannot be loaded: {reason}. {_OPEN_IT_INSTEAD}")
+            async with self.changing_weights():
+                await workers.load(folder)
         return {key: value for key, value in state.items() if key not in RESERVED_STATE_KEYS}
 
     async def export(self, path: PathLike) -> None:
@@ -353,6 +352,14 @@ class AsyncSession(Watched):
             raise UserError("This session is frozen, so it can only sample and score.")
         return self._workers
 
+    async def _add_gradient(self, workers: WorkerGroup, samples: list[Sample], loss: TokenLoss | None) -> Metrics:
+        async with self.trainers_turn():
+            batches = await asyncio.to_thread(workers.info.packer.for_training, samples)
+            metrics = await workers.forward_backward(batches, loss.spec if loss else LossSpec())
+        if loss is None:
+            metrics.pop("loss/rl", None)  # The default loss has only this part.
+        return metrics
+
     def _raise_version(self) -> None:
         self.version += 1
         if self._sampler:
@@ -373,6 +380,8 @@ class AsyncSession(Watched):
             work_dir = self._work_dir or self._temporary_work_dir()
             log_stem = work_dir / "logs" / self._log_name
             log_stem.parent.mkdir(parents=True, exist_ok=True)
+            if self._work_dir and self.config.has_engines:
+                self._claim_work_dir(self._work_dir)
             self._open_workers, engine = await deployment.start_processes(log_stem, work_dir / "weights")
         if engine:
             self._sampler = SessionSampler(engine, self._background, None if self._is_frozen else self.version)
@@ -396,6 +405,13 @@ class AsyncSession(Watched):
             return WorkerSpec(self.config, folder, self.tokenizer, self.renderer.stop_ids, start=None)
         return WorkerSpec.for_training(self.config, folder, self.renderer, self._checkpoint)
 
+    def _claim_work_dir(self, work_dir: Path) -> None:
+        """Keep a second session out of the folder, since the engines of one would load the weights of the other."""
+        try:
+            self._stack.enter_context(lock_directory(work_dir / "logs"))  # A run has locked `work_dir` itself.
+        except UserError:
+            raise UserError(f"Another session is using {work_dir}. Give each session a work_dir of its own.") from None
+
     def _temporary_work_dir(self) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="ramet-session-"))
 
@@ -405,6 +421,29 @@ class AsyncSession(Watched):
 
         self._stack.push(remove_unless_mentioned)
         return folder
+
+
+async def _write_checkpoint(
+    workers: WorkerGroup, folder: Path, state: dict[str, Any], on_copied: Callable[[], None] | None
+) -> None:
+    """Write a checkpoint under another name, and rename it to `folder` once it is whole."""
+    draft = new_draft_folder(folder)
+    try:
+        checksums = await workers.write_checkpoint(draft, on_copied)
+        await asyncio.to_thread(lambda: write_state(draft, state | manifest(draft, checksums)))
+        await asyncio.to_thread(commit_draft_folder, draft, folder)
+    except Exception:
+        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+        raise
+
+
+def _verified_checkpoint(folder: Path) -> dict[str, Any]:
+    """Return the state of a checkpoint, and refuse a folder that is damaged or is no checkpoint."""
+    if not (folder / STATE_FILE).is_file():
+        is_model = (folder / "config.json").is_file() and not (folder / "run.json").exists()
+        hint = f" {_OPEN_IT_INSTEAD}" if is_model else ""
+        raise UserError(f"{folder} is not a checkpoint, such as session.save writes.{hint}")
+    return verified_state(folder)
 
 
 def _absolute(path: PathLike) -> Path:

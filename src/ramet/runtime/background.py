@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
+from ramet.errors import UserError
 from ramet.system.signals import Stopped
 
 
@@ -22,6 +23,7 @@ class Background:
         self._guarded: set[asyncio.Timeout] = set()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task. If it raises, that becomes the failure of the whole set."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
@@ -59,6 +61,8 @@ class Background:
             raise
 
     async def aclose(self) -> None:
+        """End the tasks. Whatever is still waiting for one of them then raises."""
+        self._fail(UserError("The session was closed before this call had finished."))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

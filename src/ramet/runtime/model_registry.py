@@ -1,7 +1,7 @@
 """Opens every model that a run's episodes talk to, other than the policy: teachers, judges and simulated users.
 
 A model on this machine is a frozen session, and is loaded once however many sources use it.
-A model at a `base_url` is a client. The registry then builds the `RolloutRunner` that plays episodes with them all.
+A model at a `base_url` is a client. The registry then builds the `RolloutRunner` that runs episodes with them all.
 """
 
 from collections.abc import Mapping
@@ -78,13 +78,14 @@ class ModelRegistry:
         return self.chat_client(session.config.model.name, session.renderer, session.sampler)
 
     def chat_client(self, name: str, renderer: "Renderer", sampler: TokenSource) -> ChatClient:
+        """Return a client that renders messages with `renderer`, and samples the replies from `sampler`."""
         renderer.require_template()
         return TokenChatClient(name, renderer, sampler, self._dispatcher, self._config.context)
 
     async def rollout_runner(
         self, policies: Mapping[Source, ChatClient], tasks_per_minute: float | None = None
     ) -> RolloutRunner:
-        """Return the runner of these sources, each played by its client. Seats may also ask for any of `[models]`."""
+        """Return the runner of these sources, each with its policy's client. Seats may also use `[models]`."""
         frozen_models = {}
         for key, model in self._config.models.items():
             client = await self._frozen_client(model)

@@ -6,6 +6,7 @@ loop, as a notebook's does. `async_session.py` has the implementation.
 """
 
 import asyncio
+import gc
 import threading
 import weakref
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
@@ -48,7 +49,7 @@ class Session:
         self._session = AsyncSession(config, frozen=frozen, work_dir=work_dir)
         self._thread = _SessionThread(self._session)
         # The model is also freed when this object is dropped, as happens when a notebook's cell runs again.
-        self._finalizer = weakref.finalize(self, self._thread.close)
+        self._finalizer = weakref.finalize(self, self._thread.close_when_dropped)
         try:
             self._thread.opened.result()
         except BaseException:
@@ -64,7 +65,9 @@ class Session:
 
     def close(self) -> None:
         """Free the model, and end the session's processes. Whatever has not been saved is lost."""
-        self._finalizer()
+        if self._finalizer.detach():
+            self._thread.close()
+            gc.collect()  # A model has reference cycles, so its memory is freed only by a collection.
 
     @property
     def version(self) -> int:
@@ -97,7 +100,7 @@ class Session:
         temperature: float = 1.0,
         top_p: float = 1.0,
         top_k: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = (),
         seed: int | None = None,
     ) -> list[list[SampledReply]]:
         """Sample `n` replies to each prompt, from the current weights. The same seed gives the same replies."""
@@ -129,7 +132,7 @@ class Session:
 
         `lr` defaults to `trainer.optim.lr`. Nothing changes if there is no gradient, or if it is not finite.
         """
-        return self._thread.run(self._session.optim_step(lr))
+        return self._thread.run(self._session.optim_step(lr), finish_if_interrupted=True)
 
     def zero_grad(self) -> None:
         """Discard the gradient so far, as after a step that was interrupted."""
@@ -141,7 +144,7 @@ class Session:
 
     def load(self, path: PathLike) -> dict[str, Any]:
         """Go back to a checkpoint's weights and optimizer state, clear the gradient, and return the saved `state`."""
-        return self._thread.run(self._session.load(path))
+        return self._thread.run(self._session.load(path), finish_if_interrupted=True)
 
     def export(self, path: PathLike) -> None:
         """Write the model to a new folder that plain `transformers` loads. An adapter also goes to `adapter/` in it."""
@@ -176,12 +179,22 @@ class _SessionThread:
             raise
 
     def close(self) -> None:
+        """Close the session, and wait until its threads and processes have ended."""
+        self._begin_closing()
+        self._thread.join()
+
+    def close_when_dropped(self) -> None:
+        """Close a session that is no longer used, or is still open when the interpreter exits."""
+        self._begin_closing()
+        # The garbage collector may call this on any thread, even on one that closing has to wait for.
+        if threading.current_thread() is threading.main_thread():
+            self._thread.join()
+
+    def _begin_closing(self) -> None:
         self._is_closed = True
         task = self._main_task.result()
         with suppress(RuntimeError):  # The loop has already ended if the session could not be opened.
             task.get_loop().call_soon_threadsafe(task.cancel)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
 
     def _run_loop(self) -> None:
         with suppress(asyncio.CancelledError):

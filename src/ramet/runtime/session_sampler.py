@@ -29,6 +29,7 @@ class SessionSampler:
         self._trainer_lock = asyncio.Lock()
         """The trainer and publishing take turns to hold this."""
         self._is_ready = asyncio.Event()
+        """While this is clear, requests wait, because the engine is paused or has not been given the weights."""
         self._publishing: asyncio.Task[None] | None = None
         self._open_requests = 0
         self._was_used = False
@@ -56,9 +57,12 @@ class SessionSampler:
     async def load(self) -> Load:
         return await self._engine.load()
 
+    async def catch_up(self) -> None:
+        if not self._is_ready.is_set():
+            await self._wait_for_publishing()
+
     async def reset_prefix_cache(self) -> None:
-        async with self._background.unless_failed():
-            await asyncio.shield(self._start_publishing())  # Publishing starts an empty cache.
+        await self._wait_for_publishing()  # Publishing starts an empty cache.
 
     @asynccontextmanager
     async def trainers_turn(self) -> AsyncIterator[None]:
@@ -109,6 +113,10 @@ class SessionSampler:
         if self._publishing is None or self._publishing.done():
             self._publishing = self._background.spawn(self._publish())
         return self._publishing
+
+    async def _wait_for_publishing(self) -> None:
+        async with self._background.unless_failed():
+            await asyncio.shield(self._start_publishing())
 
     async def _publish(self) -> None:
         async with self._trainer_lock:

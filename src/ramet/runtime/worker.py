@@ -56,6 +56,7 @@ class WorkerSpec:
     def for_training(
         cls, config: SessionConfig, folder: Path, renderer: Renderer, checkpoint: Path | None = None
     ) -> "WorkerSpec":
+        """Return the spec of a model to train, either from a checkpoint or from the weights in `folder`."""
         start = RunStart(checkpoint)
         if not checkpoint and config.train_template_tokens and trained_lora_config(config.trainer.model, folder):
             start = RunStart(template_tokens=template_tokens(config.model.name, folder, config.renderer, renderer))
@@ -120,6 +121,7 @@ class ModelWorker:
         self.trainer.zero_grad()
 
     def begin_save(self, folder: Path, in_background: bool, metadata_rank: int) -> Future[WriteResult]:
+        """Start to write this rank's files. The rank `metadata_rank` also writes the config and the tokenizer."""
         return self._writer.begin(folder, in_background, metadata_rank)
 
     def check_checkpoint(self, checkpoint: Path) -> str | None:
@@ -147,6 +149,7 @@ class ModelWorker:
         self.trainer.load(checkpoint)
 
     def export(self, folder: Path) -> None:
+        self.trainer.check_weights_are_whole()
         spec = self._spec
         dtype = spec.config.export.dtype
         export.export(self.model, spec.tokenizer, spec.folder, folder, dtype, spec.stop_ids, self._source_files)

@@ -43,6 +43,7 @@ class ForestTrainer:
         self._max_norm = optim.max_norm
         self._utilisation = Utilisation(model)
         self._has_gradient = False
+        self._is_half_loaded = False
         self._shards: dict[str, Tensor] | None = None
         """This rank's part of each weight. A pass that fails can leave the model showing gathered weights instead."""
 
@@ -77,19 +78,26 @@ class ForestTrainer:
         self.updater.clear_gradients()
         self._has_gradient = False
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Return the weights and the optimizer's state under their keys in a checkpoint. They are not copies."""
+    def check_weights_are_whole(self) -> None:
+        """Refuse to hand out weights that a failed update or load has changed only in part."""
+        if self._is_half_loaded:
+            raise RunError("A checkpoint failed to load, so the weights are those of no step. Load one again.")
         if self.updater.is_half_done:
             raise RunError("The optimizer failed during its update, so the weights are those of no step.")
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the weights and the optimizer's state under their keys in a checkpoint. They are not copies."""
+        self.check_weights_are_whole()
         weights = self._shards or checkpoint_weights(self.model)
         return weights | self.updater.state()
 
     def load(self, checkpoint: Path) -> None:
         """Replace the weights and the optimizer's state, and clear the gradient. Any number of ranks may have saved."""
         self.zero_grad()
-        self.updater.is_half_done = True
+        self._is_half_loaded = True
         tensor_store.load_into(checkpoint, checkpoint_weights(self.model))
         self.updater.load(checkpoint)
+        self._is_half_loaded = False
         self.updater.is_half_done = False
 
     def _run_passes(self, batch: RankBatch, spec: LossSpec) -> Metrics:

@@ -68,7 +68,7 @@ class Updater:
             for start in range(0, len(names), batch_size):
                 self._step(names[start : start + batch_size])
         except BaseException:
-            self.is_half_done = is_sharded or self._tensor_versions() != versions_before
+            self.is_half_done |= is_sharded or self._tensor_versions() != versions_before
             for rows in self._local_rows.values():
                 rows.grad = None
             raise
