@@ -66,6 +66,9 @@ class ScriptedSession:
     def release(self, episode_id: str) -> None:
         pass
 
+    async def catch_up(self) -> None:
+        pass
+
     async def reset_prefix_cache(self) -> None:
         pass
 
