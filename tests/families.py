@@ -1,4 +1,7 @@
-"""Tiny configs of the manual's model families. Each window, top-k and block is far shorter than a test's sequence."""
+"""Tiny configs of the model families that docs/models.md lists.
+
+Every sliding window, top-k and chunk is far shorter than a test's sequences, so that the tests go beyond it.
+"""
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -68,7 +71,10 @@ FAMILIES = {
 
 
 def save(folder, family):
-    """With no weight left at a constant, such as a zero router, which would tie or hide a layer."""
+    """Write a tiny model of the family to `folder`, and return the folder.
+
+    Weights that start at a constant get noise. A router of zeros would tie, and a layer of zeros would hide a mistake.
+    """
     file = tiny.save(folder, family, **FAMILIES[family]) / "model.safetensors"
     tensors = load_file(file)
     for name, tensor in tensors.items():

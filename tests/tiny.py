@@ -1,4 +1,4 @@
-"""Tiny random models, with a byte-level tokenizer and a chat template."""
+"""Tiny random models for tests, with a byte-level tokenizer and a chat template."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -16,6 +16,7 @@ TEMPLATE = (
 MERGES = [("a", "b"), ("t", "h"), ("th", "e"), ("u", "s"), ("e", "r"), ("us", "er")]
 VOCABULARY = 2 + 256 + len(MERGES)
 END = 1
+"""The id of the token that ends a turn."""
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -40,17 +41,21 @@ FAMILIES = {
 
 
 def tokenizer():
+    """Return a byte-level tokenizer with a few merges, so that a text can be tokenised in more than one way."""
     tokens = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, MERGES))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(tokens[:2])
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
 def save(folder, family="llama", seed=0, dtype=torch.float32, **overrides):
+    """Write a tiny model and its tokenizer to `folder`, and return the folder. `overrides` go into its config."""
     torch.manual_seed(seed)
     sizes = SIZES | FAMILIES.get(family, {}) | overrides
-    if tower := sizes.pop("vision_config", None):
+    tower = sizes.pop("vision_config", None)
+    if tower:
         sizes = {"text_config": sizes, "vision_config": tower}
     config = AutoConfig.for_model(family, **sizes)
     auto_model_class(config).from_config(config).to(dtype).save_pretrained(folder)
@@ -59,10 +64,12 @@ def save(folder, family="llama", seed=0, dtype=torch.float32, **overrides):
 
 
 def ramet_model(folder):
+    """Load a model on the CPU, as ramet does."""
     return load.load_model(str(folder), folder, load.load_config(str(folder), folder, 64), CPU)
 
 
 def hf_model(folder):
+    """Load a model with transformers alone, on its plainest kernels. This is the reference for ramet's results."""
     return (
         auto_model_class(AutoConfig.from_pretrained(folder))
         .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
@@ -71,11 +78,12 @@ def hf_model(folder):
 
 
 def hf_logprobs(model, tokens, temperature=1.0):
-    """Of every token after the first, one sequence at a time."""
+    """Return a Hugging Face model's log-probability of every token of one sequence, after the first."""
     tokens = torch.as_tensor(tokens)
     logits = model(tokens[None], use_cache=False).logits[0, :-1]
     return (logits / temperature).log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
 
 
 def relative_error(actual, expected):
+    """Return the norm of the difference, divided by the norm of `expected`."""
     return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()

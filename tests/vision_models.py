@@ -1,4 +1,4 @@
-"""Tiny models that see, and the stock model's reading of a sequence with images."""
+"""Tiny random vision-language models, and the Hugging Face reference for a sequence with images."""
 
 import numpy as np
 import PIL.Image
@@ -25,6 +25,7 @@ TOKENS = [
     "<row_1_col_2>",
 ]
 IMAGE = tiny.VOCABULARY
+"""The id of the image placeholder token."""
 QWEN_TOWER = families.QWEN_TOWER["vision_config"] | {"depth": 2, "patch_size": 4, "num_position_embeddings": 16}
 MODELS = {
     "idefics3": ({"model_type": "llama"}, families.SIGLIP | {"image_size": 16, "patch_size": 4}),
@@ -37,13 +38,16 @@ MODELS = {
 
 
 def save(folder, family):
-    tokenizer, (text, tower) = tiny.tokenizer(), MODELS[family]
+    """Write a tiny model of one of `MODELS` to `folder`, with its tokenizer and its image processor."""
+    text, tower = MODELS[family]
+    tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(TOKENS, special_tokens=True)
     tokenizer.chat_template = TEMPLATE.replace("IMAGE", "<image>" if family == "idefics3" else "[<image>]")
     text = tiny.SIZES | text | {"vocab_size": len(tokenizer)}
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, text_config=text, vision_config=tower | {"initializer_range": 0.1})
-    config.image_token_id, config.pad_token_id = IMAGE, None
+    config.image_token_id = IMAGE
+    config.pad_token_id = None
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     if family == "idefics3":
         pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
@@ -56,10 +60,12 @@ def save(folder, family):
 
 
 def picture(seed, width=24, height=16):
+    """Return an image of random pixels."""
     return PIL.Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
 
 
-def shown(*parts):
+def user_message(*parts):
+    """Return a user message made of the given texts and PIL images."""
     content = [
         {"type": "text", "text": part} if isinstance(part, str) else image_part(data_url(part)) for part in parts
     ]
@@ -71,8 +77,9 @@ def renderer(folder):
 
 
 def hf_logprobs(hf_model, folder, tokens, images):
-    """The stock model's own forward pass, on pixels from the stock image processor."""
-    tokens, inputs = torch.as_tensor(tokens), {}
+    """Return the log-probability of every token after the first, by Hugging Face's own model and image processor."""
+    tokens = torch.as_tensor(tokens)
+    inputs = {}
     if images:
         pixels = transformers.AutoImageProcessor.from_pretrained(folder)
         inputs = dict(pixels(images=[[decode_image(image.url) for image in images]], return_tensors="pt"))

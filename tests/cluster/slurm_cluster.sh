@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Two Slurm nodes with their state in the folder $1. Run it as root, in network and PID namespaces of its own.
+# Starts a Slurm cluster of two nodes, with its state in the folder $1, and prints "ready" once it takes jobs.
+# Run it as root, in network and PID namespaces of its own.
 set -e
 cd "$1"
 ip link set lo up

@@ -1,4 +1,4 @@
-"""What needs no process: the launch plan, its refusals, and the command that starts vLLM."""
+"""Placing processes on devices, refusing impossible deployments, and vLLM's command line. No process is started."""
 
 import json
 import pkgutil
@@ -19,7 +19,7 @@ ONE_ENGINE = {"num_infer_devices": 1}
 
 
 @pytest.mark.parametrize(
-    ("deployment", "each", "trainers", "engines"),
+    ("deployment", "devices_per_engine", "trainers", "engines"),
     [
         ({}, 1, [(0, [0])], []),
         ({"gpus_per_node": 2}, 1, [(0, [0, 1])], []),
@@ -28,8 +28,10 @@ ONE_ENGINE = {"num_infer_devices": 1}
         ({"num_infer_nodes": 2, "gpus_per_node": 2}, 2, [(0, [0, 1])], [(1, [0, 1]), (2, [0, 1])]),
     ],
 )
-def test_each_device_goes_to_one_process(deployment, each, trainers, engines):
-    plan = plan_processes(load_dict(RLConfig, rl_config("model", ".", deployment=deployment)).deployment, each)
+def test_each_device_goes_to_one_process(deployment, devices_per_engine, trainers, engines):
+    plan = plan_processes(
+        load_dict(RLConfig, rl_config("model", ".", deployment=deployment)).deployment, devices_per_engine
+    )
     assert [(place.node, list(place.devices)) for place in plan.trainers + plan.engines] == trainers + engines
 
 
@@ -51,7 +53,7 @@ def test_each_device_goes_to_one_process(deployment, each, trainers, engines):
         ({"orchestrator": {"concurrency": {"min_inflight": 9, "max_inflight": 8}}}, "must not decrease"),
     ],
 )
-def test_a_dry_run_refuses(model_folder, tmp_path, more, message):
+def test_a_dry_run_refuses_an_impossible_deployment(model_folder, tmp_path, more, message):
     with pytest.raises(ramet.UserError, match=message):
         launch(
             "rl",
@@ -72,7 +74,9 @@ def test_vllms_keys_pass_through_and_its_key_stays_off_the_command_line(model_fo
     config = rl_config(model_folder, tmp_path, deployment=ONE_ENGINE, inference={"vllm": vllm})
     config["trainer"]["model"] = {"lora": {"rank": 20}, "router_replay": True}
     config["orchestrator"]["train"]["sampling"]["top_k"] = 5
-    arguments, environment = engine_command(load_dict(RLConfig, config), model_folder, "127.0.0.1", "secret")
+    arguments, environment = engine_command(
+        load_dict(RLConfig, config).session_config(), model_folder, "127.0.0.1", "secret"
+    )
     line = " ".join(arguments)
     assert line.startswith(f"vllm serve {model_folder} --host 127.0.0.1") and "secret" not in line
     assert (
@@ -86,10 +90,10 @@ def test_vllms_keys_pass_through_and_its_key_stays_off_the_command_line(model_fo
 def vllm_for(folder, vllm, **trainer_model):
     config = rl_config(folder, folder, deployment=ONE_ENGINE, inference={"vllm": vllm})
     config["trainer"]["model"] = trainer_model
-    return engine_command(load_dict(RLConfig, config), folder, "127.0.0.1", "secret")
+    return engine_command(load_dict(RLConfig, config).session_config(), folder, "127.0.0.1", "secret")
 
 
-def test_vllm_is_started_as_the_trainer_computes(tmp_path):
+def test_vllm_is_started_with_the_trainers_head_dtype_and_router_replay(tmp_path):
     (tmp_path / "config.json").write_text('{"num_local_experts": 4, "quantization_config": {"quant_method": "fp8"}}')
     vllm = {"hf_overrides": '{"a": 1}', "quantization": "fp8"}
     arguments, _ = vllm_for(tmp_path, vllm, router_replay=True, fp32_lm_head=True)

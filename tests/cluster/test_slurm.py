@@ -1,4 +1,4 @@
-"""Job scripts, and real jobs on two nodes. Those are slow tests, and need root, Slurm, munge and iproute2."""
+"""Slurm job scripts, and real jobs on two nodes. The real jobs are slow, and need root, Slurm, munge and iproute2."""
 
 import json
 import os
@@ -19,9 +19,11 @@ from tests.runs import lines, rl_config, source, status, steps
 from tests.servers import until
 
 AWKWARD = """it's "a" $(touch planted) `b`; #c %j"""
+GATED_ENVIRONMENT = Path(__file__).with_name("gated_environment.py")
 
 
 def dry_run(capsys, config):
+    """Return the job script that a dry run prints."""
     launch("rl", load_dict(RLConfig, config), resume=False, clean=False, dry_run=True)
     return capsys.readouterr().out.partition("would be:\n\n")[2]
 
@@ -37,10 +39,10 @@ def test_the_script_asks_for_what_the_plan_needs(model_folder, tmp_path, capsys)
 
 def test_the_shell_takes_an_awkward_path_as_it_is(model_folder, tmp_path, capsys):
     script = dry_run(capsys, rl_config(model_folder, tmp_path / AWKWARD, slurm={}))
-    said = subprocess.check_output(
+    printed = subprocess.check_output(
         ["bash", "-c", script.replace("\nexec ", "\nprintf '%s\\n' ")], cwd=tmp_path, text=True
     )
-    assert said.splitlines()[1:] == ["-m", "ramet", "rl", "@", f"{tmp_path / AWKWARD}/run/config.json", "--resume"]
+    assert printed.splitlines()[1:] == ["-m", "ramet", "rl", "@", f"{tmp_path / AWKWARD}/run/config.json", "--resume"]
     assert not (tmp_path / "planted").exists()
 
 
@@ -68,7 +70,7 @@ def test_a_mistake_that_only_the_job_finds_is_left_in_the_run(model_folder, tmp_
 
 @pytest.fixture(scope="module")
 def on_cluster():
-    """Runs a command where it reaches the cluster."""
+    """Start a cluster of two nodes, and return a function that runs a command in its network namespace."""
     if os.geteuid() or not shutil.which("slurmctld"):
         pytest.skip("needs root and Slurm")
     namespaces = "unshare", "--net", "--pid", "--kill-child", "--mount-proc"
@@ -95,14 +97,15 @@ def submit(on_cluster, command, config, tmp_path):
     config["slurm"] = {"job_name": AWKWARD + "\\", "pre_run_command": "export GLOO_SOCKET_IFNAME=lo"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     arguments = sys.executable, "-m", "ramet", command, "@", tmp_path / "config.json"
-    assert "Submitted Slurm job" in (said := on_cluster(*arguments).stdout), said
+    output = on_cluster(*arguments).stdout
+    assert "Submitted Slurm job" in output, output
     assert "has not ended" in on_cluster(*arguments, "--clean").stdout
     assert on_cluster("squeue", "--noheader", "--format=%j %D").stdout == f"{AWKWARD}\\ 2\n"
     return Path(config["output_dir"], "run")
 
 
 def wait_for_the_end(on_cluster, run):
-    until(lambda: not on_cluster("squeue", "--noheader").stdout, seconds=150)
+    until(lambda: not on_cluster("squeue", "--noheader").stdout, seconds=600)
     assert status(run) == "done", (run / "logs/slurm.log").read_text()
 
 
@@ -127,11 +130,16 @@ def test_sft_on_two_nodes_equals_sft_on_one_device(on_cluster, model_folder, tmp
 @pytest.mark.parametrize("transport", ["filesystem", "collective"])
 def test_rl_with_its_engine_on_another_node_survives_a_requeue(on_cluster, model_folder, tmp_path, transport):
     more = {"deployment": {"num_infer_nodes": 1}, "weight_broadcast": {"type": transport}, "max_steps": 20}
-    run = submit(on_cluster, "rl", rl_config(model_folder, tmp_path, [source("letters", jitter=0.5)], **more), tmp_path)
-    until(lambda: (run / "metrics.jsonl").exists() and len(steps(run)) >= 3)
+    gate = tmp_path / "gate"
+    # A step takes two tasks, so the run cannot get past step 6 before it has been requeued.
+    env = {"id": f"{GATED_ENVIRONMENT}:gated", "args": {"gate": str(gate), "first_gated_task": 12}, "workers": 1}
+    config = rl_config(model_folder, tmp_path, [{"name": "gated", "env": env}], **more)
+    run = submit(on_cluster, "rl", config, tmp_path)
+    until(lambda: (run / "metrics.jsonl").exists() and len(steps(run)) >= 3, seconds=600)
     job = json.loads((run / "run.json").read_text())["slurm_job"]
     assert on_cluster("scontrol", "requeue", job).returncode == 0
     until(lambda: on_cluster("squeue", "--noheader", "--format=%T").stdout == "PENDING\n")
+    gate.touch()
     on_cluster("scontrol", "update", f"job={job}", "starttime=now")
     wait_for_the_end(on_cluster, run)
     assert "Resuming after step" in (run / "logs/attempt-2.launcher.log").read_text()

@@ -1,3 +1,5 @@
+"""Activation checkpointing saves memory by running blocks again, and changes no result."""
+
 from collections import Counter
 
 import pytest
@@ -9,7 +11,7 @@ from tests.samples import random_samples
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_moe"])
-def test_names_and_gradients_are_those_without_it(tmp_path, family, lora):
+def test_checkpointing_changes_no_name_and_no_gradient(tmp_path, family, lora):
     folder = save(tmp_path, family)
 
     def gradients(ac):
@@ -23,7 +25,8 @@ def test_names_and_gradients_are_those_without_it(tmp_path, family, lora):
 
 @pytest.mark.parametrize(("ac", "passes"), [(None, [1, 1]), ({}, [2, 2]), ({"freq": 2}, [2, 1])])
 def test_one_block_in_freq_runs_again_in_the_backward_pass(model_folder, ac, passes):
-    model, calls = for_training(model_folder, ac=ac), Counter()
+    model = for_training(model_folder, ac=ac)
+    calls = Counter()
     for number, block in enumerate(model.hf_model.model.layers):
         block.self_attn.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
     backward(model, random_samples(0, count=1))
@@ -31,9 +34,10 @@ def test_one_block_in_freq_runs_again_in_the_backward_pass(model_folder, ac, pas
     assert logits(model).equal(logits(for_training(model_folder)))
 
 
-def test_it_keeps_far_fewer_activations(model_folder):
+def test_checkpointing_keeps_far_fewer_activations(model_folder):
     def kept_bytes(ac):
-        model, sizes = for_training(model_folder, ac=ac), []
+        model = for_training(model_folder, ac=ac)
+        sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
             backward(model, random_samples(0))
         return sum(sizes)

@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers on one rank."""
+"""Mixture-of-experts layers on one rank: grouped matmuls, router replay, load metrics, LoRA and export."""
 
 from dataclasses import replace
 
@@ -10,17 +10,16 @@ from safetensors.torch import load_file
 
 from ramet.model import language_model, tensor_store
 from ramet.model.config import TrainerModelConfig
-from ramet.model.hf import export, load
+from ramet.model.hf import export
 from ramet.model.parallel.dims import plan_parallelism
-from ramet.records import TARGET, Request, Sample
-from ramet.sample.config import EngineConfig
-from ramet.sample.engine.core import Engine
+from ramet.records import TARGET, Sample
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
 from ramet.train.forward import score_samples
 from tests import tiny
+from tests.model.helpers import for_training, logprob_gap, sample_from
 from tests.samples import random_samples
-from tests.train.test_trainer import assert_equals_stock
+from tests.train.test_trainer import assert_equals_hf_model
 from tests.training import StepTrainer
 
 FAMILIES = {
@@ -37,52 +36,25 @@ def folder(request, tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp(request.param), request.param, **sizes)
 
 
-def for_training(folder, objective="rl", **options):
-    config = load.load_config(str(folder), folder, 64)
-    training = TrainerModelConfig(**options)
-    if objective == "sft":
-        training = training.with_trained_router()
-    return load.load_model(str(folder), folder, config, tiny.CPU, training)
-
-
-def sampled(model):
-    engine = Engine(model, EngineConfig(kv_cache_tokens=40), 40, str)  # small enough to preempt
-    engine.publish(0)
-    jobs = [engine.add(Request([*range(10, 20), 30 + seed % 2], 10, seed=seed)) for seed in range(6)]
-    while engine.busy:
-        engine.step()
-    samples = []
-    for job in jobs:
-        targets = np.zeros(10, TARGET)
-        targets["index"], targets["temperature"], targets["logprob"] = 11 + np.arange(10), 1, job.completion.logprobs
-        samples.append(Sample(np.array(job.tokens), targets, routes=job.completion.routes))
-    return samples
-
-
-def gap(model, samples):
-    scores = score_samples(model, samples, 50)
-    return max(np.abs(score - sample.targets["logprob"]).max() for score, sample in zip(scores, samples, strict=True))
-
-
-def test_grouped_experts_equal_stock(folder):
-    assert_equals_stock(folder, random_samples(0), 50)
+def test_grouped_experts_equal_the_hf_model(folder):
+    assert_equals_hf_model(folder, random_samples(0), 50)
 
 
 def test_replay_takes_the_samplers_experts_with_the_trainers_gate_weights(folder):
     model = for_training(folder, router_replay=True, freeze_moe_router=False)
-    samples = sampled(model)
-    assert samples[0].routes.shape == (20, 2, 2) and gap(model, samples) < 1e-5
+    samples = sample_from(model)
+    assert samples[0].routes.shape == (20, 2, 2) and logprob_gap(model, samples) < 1e-5
     with torch.no_grad():
         for layer in model.routing.layers:
             layer.router.weight.neg_()
     score_samples(model, samples[:1], 50)
     assert model.routing.last_routes().tolist() == samples[0].routes.tolist()
-    assert gap(model, samples) > 1e-4, "the gate weights are the trainer's own"
+    assert logprob_gap(model, samples) > 1e-4, "the gate weights are the trainer's own"
     score_samples(model, [replace(samples[0], routes=None)], 50)
     assert model.routing.last_routes().sort().values.tolist() != samples[0].routes.tolist()
 
 
-def test_nodes_merge_only_where_their_routes_agree():
+def test_shared_prefixes_merge_only_where_their_routes_agree():
     targets = np.zeros(1, TARGET)
     targets["index"] = 5
     routes = np.ones((5, 2, 2), np.int16)
@@ -92,8 +64,10 @@ def test_nodes_merge_only_where_their_routes_agree():
     assert len(forest.tokens) == 5 + 2 + 5 and (forest.routes == -1).all((1, 2)).sum() == 5
 
 
-def test_the_load_metrics_match_a_count_of_the_stock_routers_choices(folder):
-    sample, hf_model, counts = random_samples(3, count=1, longest_branch=40)[0], tiny.hf_model(folder), []
+def test_the_load_metrics_match_a_count_of_the_hf_routers_choices(folder):
+    (sample,) = random_samples(3, count=1, longest_branch=40)
+    hf_model = tiny.hf_model(folder)
+    counts = []
     for name, module in hf_model.named_modules():
         if name.endswith(".experts"):
             module.register_forward_pre_hook(lambda _, args: counts.append(np.bincount(args[1].ravel(), minlength=6)))
@@ -121,8 +95,8 @@ def test_peft_loads_an_adapter_on_experts_and_all_agree_on_the_logits(folder, tm
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1 * weight.requires_grad)
     export.export(model, tiny.tokenizer(), folder, tmp_path / "model")
-    sample = sampled(model)[0]
-    assert gap(model, [sample]) < 1e-5
+    sample = sample_from(model)[0]
+    assert logprob_gap(model, [sample]) < 1e-5
     adapted = peft.PeftModel.from_pretrained(tiny.hf_model(folder), tmp_path / "model/adapter")
     for reference, agrees in (
         (adapted, True),
@@ -134,17 +108,18 @@ def test_peft_loads_an_adapter_on_experts_and_all_agree_on_the_logits(folder, tm
 
 
 @pytest.mark.parametrize(("ranks", "experts", "ep"), [(16, 128, 8), (12, 18, 6), (4, 7, 1), (4, None, 1)])
-def test_auto_is_the_largest_degree_up_to_eight_that_divides_both(ranks, experts, ep):
+def test_auto_ep_is_the_largest_degree_up_to_eight_that_divides_ranks_and_experts(ranks, experts, ep):
     assert plan_parallelism(ranks, TrainerModelConfig(), {"text_config": {"num_experts": experts}}).ep == ep
 
 
 def test_bf16_compute_stays_near_fp32(folder, monkeypatch):
     exact = for_training(folder, router_replay=True)
     monkeypatch.setattr(language_model, "compute_dtype", lambda _: torch.bfloat16)
-    samples = sampled(model := for_training(folder, router_replay=True))
-    assert gap(model, samples) < 0.05
+    model = for_training(folder, router_replay=True)
+    samples = sample_from(model)
+    assert logprob_gap(model, samples) < 0.05
     monkeypatch.undo()
-    assert 1e-5 < gap(exact, samples) < 0.05
+    assert 1e-5 < logprob_gap(exact, samples) < 0.05
 
 
 def test_a_layer_that_another_size_of_the_model_skips_is_exported_as_trained(tmp_path):
@@ -160,9 +135,8 @@ def test_a_layer_that_another_size_of_the_model_skips_is_exported_as_trained(tmp
 def test_a_checkpoints_export_has_the_originals_names_however_it_stored_its_experts(tmp_path, per_expert):
     origin = tiny.save(tmp_path / "origin", "qwen3_moe", **FAMILIES["qwen3_moe"], num_experts_per_tok=2)
     tiny.hf_model(origin).save_pretrained(origin, save_original_format=per_expert)
-    tensor_store.save(
-        tmp_path / "checkpoint", StepTrainer(model := tiny.ramet_model(origin), TrainerConfig()).tensors()
-    )
+    model = tiny.ramet_model(origin)
+    tensor_store.save(tmp_path / "checkpoint", StepTrainer(model, TrainerConfig()).tensors())
     export.write_checkpoint_metadata(model, tiny.tokenizer(), origin, tmp_path / "checkpoint/base")
     export.export_checkpoint(tmp_path / "checkpoint", tmp_path / "model", "float32")
     names = load_file(tmp_path / "model/model.safetensors").keys()

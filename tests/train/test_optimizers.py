@@ -9,8 +9,8 @@ from ramet.train.optimizers import Muon, hidden_matrices, orthogonalise
 from ramet.train.schedule import Schedule
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
+from tests.model.parallel.cases import Case
 from tests.samples import random_samples
-from tests.sharded.cases import Case
 from tests.training import StepTrainer
 
 

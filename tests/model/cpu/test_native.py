@@ -1,4 +1,4 @@
-"""The C kernels against formulas in fp64, and the engine on them against the stock model."""
+"""The C kernels equal their formulas in fp64, and an engine that uses them equals the Hugging Face model."""
 
 import gc
 import sys
@@ -19,7 +19,8 @@ from tests.engines import assert_hf_logprobs, complete, engine_for, groups
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or CAPABILITY not in native.TARGETS, reason="needs x86 Linux")
 
-# 16 lanes on any processor: the compiler splits each vector, and only glibc's function must be stood in for.
+# This lets the AVX-512 code run on any processor. The compiler splits each vector of 16 lanes by itself, and only
+# glibc's vector function needs a replacement.
 WIDE_EXP = """
 typedef float wide __attribute__((vector_size(64), aligned(4), may_alias));
 static wide _ZGVeN16v_expf(wide x) { for (int i = 0; i < 16; i++) x[i] = __builtin_expf(x[i]); return x; }
@@ -29,7 +30,8 @@ static wide _ZGVeN16v_expf(wide x) { for (int i = 0; i < 16; i++) x[i] = __built
 @pytest.fixture(scope="module", params=["AVX2", "AVX512"])
 def kernels(request, tmp_path_factory):
     if request.param == "AVX512" and CAPABILITY != "AVX512":
-        (header := tmp_path_factory.mktemp("wide") / "exp.h").write_text(WIDE_EXP)
+        header = tmp_path_factory.mktemp("wide") / "exp.h"
+        header.write_text(WIDE_EXP)
         return native.build(f"-mavx2 -mfma -DLANES=16 -include {header}")
     return native.build(native.TARGETS[request.param])
 
@@ -58,8 +60,9 @@ def test_keep_likeliest_keeps_what_a_stable_sort_puts_first(each_target, width, 
 
 
 @pytest.mark.parametrize(("rows", "features", "width"), [(1, 16, 64), (16, 48, 80), (17, 101, 64), (50, 23, 576)])
-def test_linear(each_target, rows, features, width):
-    input, weight = torch.randn(1, width, rows).mT, torch.randn(features, width)
+def test_linear_equals_the_formula_whatever_the_batch(each_target, rows, features, width):
+    input = torch.randn(1, width, rows).mT
+    weight = torch.randn(features, width)
     output = native.linear(input, weight)
     assert tiny.relative_error(output, input.double() @ weight.double().T) < 1e-6
     assert torch.equal(output[:, -1:], native.linear(input[:, -1:], weight)), "a row depends on its batch"
@@ -67,23 +70,27 @@ def test_linear(each_target, rows, features, width):
     assert torch.equal(native.linear(input, weight, bias), output + bias)
 
 
-def test_rms_norm(each_target):
-    hidden, weight = torch.randn(2, 5, 160)[..., :80], torch.randn(80)
+def test_rms_norm_equals_the_formula(each_target):
+    hidden = torch.randn(2, 5, 160)[..., :80]
+    weight = torch.randn(80)
     expected = torch.rms_norm(hidden.double(), [80], weight.double(), 0.1)
     assert tiny.relative_error(native.rms_norm(hidden, weight, 0.1), expected) < 1e-6
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
-@pytest.mark.parametrize(("key_heads", "fold", "width", "scale"), [(3, 3, 64, 0.1), (1, 8, 128, 3.0), (2, 1, 80, 0.2)])
-def test_attention(each_target, key_heads, fold, width, scale, window):
+@pytest.mark.parametrize(
+    ("kv_heads", "group_size", "width", "scale"), [(3, 3, 64, 0.1), (1, 8, 128, 3.0), (2, 1, 80, 0.2)]
+)
+def test_attention_equals_the_formula_whatever_the_batch(each_target, kv_heads, group_size, width, scale, window):
     paths = [torch.randperm(199)[:length] for length in (1, 31, 32, 33, 64, 150)]
-    query, (keys, values) = torch.randn(len(paths), key_heads * fold, width), torch.randn(2, 200, key_heads, width)
+    query = torch.randn(len(paths), kv_heads * group_size, width)
+    keys, values = torch.randn(2, 200, kv_heads, width)
     keys[-1] = values[-1] = torch.nan  # a slot that nobody has written
     bounds = torch.as_tensor(np.cumsum([0, *map(len, paths)]))
     output = native.attend(query, native.LayerCache(keys, values, torch.cat(paths), bounds), scale, window)
     for row, path in enumerate(paths):
         seen = path[-window:] if window else path
-        key, value = (part[seen].double().repeat_interleave(fold, 1) for part in (keys, values))
+        key, value = (part[seen].double().repeat_interleave(group_size, 1) for part in (keys, values))
         weights = (torch.einsum("hd,khd->hk", query[row].double(), key) * scale).softmax(-1)
         assert tiny.relative_error(output[row], torch.einsum("hk,khd->hd", weights, value)) < 1e-5
         alone = native.attend(
@@ -93,16 +100,16 @@ def test_attention(each_target, key_heads, fold, width, scale, window):
 
 
 def save_wide(folder, family="llama", **overrides):
-    """Wide enough for the kernels. Norms of 1 and biases of 0, as a new model has, would hide a mix-up."""
+    """Save a model that is wide enough for the kernels. Its norms and biases get noise, so that a mix-up shows."""
     sizes = {"hidden_size": 64, "intermediate_size": 80, "head_dim": 64, "initializer_range": 0.05}
     hf_model = tiny.hf_model(tiny.save(folder, family, **sizes | overrides))
-    shake([weight for weight in hf_model.parameters() if weight.ndim == 1], 0.2)
+    perturb([weight for weight in hf_model.parameters() if weight.ndim == 1], 0.2)
     hf_model.save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def shake(weights, size):
+def perturb(weights, size):
     for weight in weights:
         weight += size * torch.randn_like(weight)
 
@@ -114,7 +121,7 @@ def sample_and_compare(folder):
 
 @pytest.fixture
 def used(monkeypatch):
-    """The names of the kernels that have been called."""
+    """Return a set that collects the names of the kernels that are called."""
     names = set()
     for name in ("linear", "rms_norm", "attend", "decode_block"):
         kernel = getattr(native, name)
@@ -139,10 +146,10 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
         ("llama", {"hidden_act": "gelu"}, {"attend"}),
         ("llama", {"intermediate_size": 72}, {"attend"}),
         ("granite", {}, {"attend"}),
-        ("gpt_oss", {}, set()),  # attention with sinks goes by tiles
+        ("gpt_oss", {}, set()),  # The C kernel does not handle attention sinks.
     ],
 )
-def test_the_engine_uses_them_and_equals_stock(each_target, used, tmp_path, family, overrides, attention):
+def test_the_engine_uses_the_kernels_and_equals_the_hf_model(each_target, used, tmp_path, family, overrides, attention):
     sample_and_compare(save_wide(tmp_path, family, **overrides))
     assert used == {"linear", "rms_norm", *attention}
 
@@ -150,19 +157,22 @@ def test_the_engine_uses_them_and_equals_stock(each_target, used, tmp_path, fami
 def test_many_rows_and_few_share_one_cache(used, tmp_path, monkeypatch):
     """Only the last steps, when the short replies have ended, have few enough rows to be fused."""
     monkeypatch.setattr(native, "MAX_ROWS", native.BLOCK)
-    folder, requests = save_wide(tmp_path), groups(count=2, siblings=12, max_tokens=4) + groups(count=1, max_tokens=12)
+    folder = save_wide(tmp_path)
+    requests = groups(count=2, siblings=12, max_tokens=4) + groups(count=1, max_tokens=12)
     assert_hf_logprobs(tiny.hf_model(folder), requests, complete(engine_for(tiny.ramet_model(folder)), requests))
     assert {"decode_block", "attend"} <= used
 
 
 def test_a_fused_block_follows_an_update_and_keeps_no_old_copy(used, tmp_path):
-    model, reference, requests = tiny.ramet_model(save_wide(tmp_path)), tiny.hf_model(tmp_path), groups()
+    model = tiny.ramet_model(save_wide(tmp_path))
+    reference = tiny.hf_model(tmp_path)
+    requests = groups()
     engine = engine_for(model)
     old_copy = weakref.ref(model.decoder.layers[0].mlp.up_proj.packed)
     packed_weights.drop_trained(model)
     gc.collect()
     assert old_copy() is None
-    shake(model.parameters(), 0.02)
+    perturb(model.parameters(), 0.02)
     reference.load_state_dict(model.hf_model.state_dict())
     engine.publish(1)
     assert_hf_logprobs(reference, requests, complete(engine, requests))
@@ -170,11 +180,13 @@ def test_a_fused_block_follows_an_update_and_keeps_no_old_copy(used, tmp_path):
 
 
 def test_a_block_that_gets_an_adapter_is_no_longer_fused(used, tmp_path):
-    model, reference, requests = tiny.ramet_model(save_wide(tmp_path)), tiny.hf_model(tmp_path), groups()
+    model = tiny.ramet_model(save_wide(tmp_path))
+    reference = tiny.hf_model(tmp_path)
+    requests = groups()
     engine = engine_for(model)
     inject.install_new_adapter(model.hf_model, LoraConfig(target_modules=["layers.0.mlp.down_proj"]), seed=0)
     layer = model.decoder.layers[0].mlp.down_proj
-    shake([layer.lora_B], 0.1)
+    perturb([layer.lora_B], 0.1)
     reference.model.layers[0].mlp.down_proj.weight.data += (
         layer.weight_lora_scale * layer.lora_B.data @ layer.lora_A.data
     )

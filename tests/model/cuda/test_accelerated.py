@@ -1,4 +1,4 @@
-"""What is meant for a GPU, as far as a CPU can check it. The tests marked `gpu` check the rest."""
+"""The code for GPUs, as far as a CPU can check it. The tests that are marked `gpu` check the rest."""
 
 from pathlib import Path
 
@@ -19,16 +19,16 @@ from ramet.train import forward
 from ramet.train.config import TrainerConfig
 from ramet.train.forest import pack
 from tests import families, tiny, vision_models
-from tests.model.test_moe import for_training, gap, sampled
+from tests.model.helpers import for_training, image_samples, logprob_gap, sample_from
+from tests.model.parallel.cases import batch
 from tests.samples import random_samples
-from tests.sharded.cases import batch
-from tests.sharded.test_vision import batch as with_images
 from tests.training import StepTrainer
 
 CLUSTERS = sorted((Path(__file__).parents[3] / "examples/clusters").glob("*.toml"))
 
 
 def gradient(model, samples):
+    """Return the gradient of the samples' loss, as one flat tensor."""
     trainer = StepTrainer(model, TrainerConfig(micro_batch_tokens=4096))
     trainer.backward(samples)
     flat = torch.cat([weight.grad.flatten().cpu() for weight in trainer.parameters.values()])
@@ -46,11 +46,14 @@ def large_forest(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_block_mask_shows_each_token_its_ancestors_and_no_more(seed, window, backend):
     forest = large_forest(seed)
-    length, expected, path = len(forest.tokens), np.zeros((len(forest.tokens),) * 2, bool), []
+    length = len(forest.tokens)
+    expected = np.zeros((length, length), bool)
+    path = []
     for node, depth in enumerate(forest.positions):
         path[depth:] = [node]
         expected[node, path[-(window or length) :]] = True
-    mask, index = flex.block_mask(forest.ends, forest.positions, window, backend, tiny.CPU), torch.arange(length)
+    mask = flex.block_mask(forest.ends, forest.positions, window, backend, tiny.CPU)
+    index = torch.arange(length)
 
     def pairs(counts, indices):
         listed = np.zeros(indices.shape[2:], bool)
@@ -58,7 +61,8 @@ def test_the_block_mask_shows_each_token_its_ancestors_and_no_more(seed, window,
             listed[row, columns[:count].numpy()] = True
         return listed.repeat(backend.queries, 0).repeat(backend.keys, 1)[:length, :length]
 
-    partial, full = pairs(mask.kv_num_blocks, mask.kv_indices), pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
+    partial = pairs(mask.kv_num_blocks, mask.kv_indices)
+    full = pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
     assert np.array_equal(full | (partial & mask.mask_mod(0, 0, index[:, None], index).numpy()), expected)
     assert not (full & partial).any() and (partial | full).sum() < 4 * expected.sum()
     assert full.any() or window
@@ -73,13 +77,12 @@ def test_flex_attention_equals_the_cpu_kernel(window, sinks, compiled, monkeypat
     monkeypatch.setattr(
         flex, "_kernel", lambda: torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
     )
-    forest, rules = large_forest(0), AttentionParams(0.3, window, sinks)
-    states, tree = (
-        [torch.randn(1, n, len(forest.tokens), 16) for n in (4, 2, 2)],
-        (forest.ends, forest.positions, tiny.CPU),
-    )
-    ours = flex.FlexLayout(*tree).attend_on(flex.Backend("AUTO"), *states, rules)
-    assert tiny.relative_error(ours, ForestLayout(*tree).attend(*states, rules)) < 1e-5
+    forest = large_forest(0)
+    params = AttentionParams(0.3, window, sinks)
+    states = [torch.randn(1, heads, len(forest.tokens), 16) for heads in (4, 2, 2)]
+    tree = (forest.ends, forest.positions, tiny.CPU)
+    ours = flex.FlexLayout(*tree).attend_on(flex.Backend("AUTO"), *states, params)
+    assert tiny.relative_error(ours, ForestLayout(*tree).attend(*states, params)) < 1e-5
 
 
 @pytest.mark.parametrize(("leak", "chosen"), [(False, flex.Backend("TRITON")), (True, None)])
@@ -93,7 +96,8 @@ def test_a_backend_is_used_only_if_its_trial_is_right(model_folder, monkeypatch,
 
     monkeypatch.setattr(flex, "_kernel", lambda: kernel)
     flex.best_backend.cache_clear()
-    model, samples = for_training(model_folder, ac={}), random_samples(0, longest_branch=150)
+    model = for_training(model_folder, ac={})
+    samples = random_samples(0, longest_branch=150)
     expected = gradient(model, samples)
     monkeypatch.setattr(forward, "FLEX_DEVICES", ["cpu"])
     assert tiny.relative_error(gradient(model, samples), expected) < 1e-5
@@ -105,20 +109,24 @@ def test_a_backend_is_used_only_if_its_trial_is_right(model_folder, monkeypatch,
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_compiled_blocks_give_the_same_gradient_and_are_not_compiled_again(tmp_path, monkeypatch, family, backend):
     torch.compiler.reset()
-    compile_, folder = torch.compile, families.save(tmp_path, family)
+    compile_ = torch.compile
+    folder = families.save(tmp_path, family)
     counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
     monkeypatch.setattr(torch, "compile", lambda *args, **options: compile_(*args, backend=counter, **options))
-    plain, compiled, graphs = for_training(folder), for_training(folder, compile=True, ac={}), []
+    plain = for_training(folder)
+    compiled = for_training(folder, compile=True, ac={})
+    graphs = []
     for seed in range(4):
         samples = random_samples(seed, count=8 + 3 * seed)
         assert tiny.relative_error(gradient(compiled, samples), gradient(plain, samples)) < 1e-5
         graphs.append(counter.frame_count)
-    assert gap(compiled, sampled(compiled)) < 1e-5
+    assert logprob_gap(compiled, sample_from(compiled)) < 1e-5
     assert 0 < graphs[0] == counter.frame_count
 
 
 def test_offloaded_activations_give_the_same_gradient(model_folder, monkeypatch):
-    offloaded, save_on_cpu = [], torch.autograd.graph.save_on_cpu
+    offloaded = []
+    save_on_cpu = torch.autograd.graph.save_on_cpu
 
     def watched(pin_memory):
         hooks = save_on_cpu(pin_memory)
@@ -135,61 +143,66 @@ def test_offloaded_activations_give_the_same_gradient(model_folder, monkeypatch)
 
 
 def test_fp8_is_near_fp32_in_the_trainer_and_leaves_the_sampler_exact(model_folder):
-    exact, model, samples = for_training(model_folder), for_training(model_folder, fp8=True), random_samples(0)
+    exact = for_training(model_folder)
+    model = for_training(model_folder, fp8=True)
+    samples = random_samples(0)
     assert 1e-3 < tiny.relative_error(gradient(model, samples), gradient(exact, samples)) < 0.25
-    assert (
-        gap(exact, sampled(model)) < 1e-5 and model.hf_model.state_dict().keys() == exact.hf_model.state_dict().keys()
-    )
+    assert logprob_gap(exact, sample_from(model)) < 1e-5
+    assert model.hf_model.state_dict().keys() == exact.hf_model.state_dict().keys()
 
 
 @pytest.mark.parametrize("backend", ["grouped_mm", "batched_mm"])
 def test_an_experts_backend_of_transformers_gives_the_same_gradient(tmp_path, backend):
-    folder, samples = families.save(tmp_path, "qwen3_moe"), random_samples(0)
+    folder = families.save(tmp_path, "qwen3_moe")
+    samples = random_samples(0)
     theirs = gradient(for_training(folder, experts_backend=backend), samples)
     assert tiny.relative_error(theirs, gradient(for_training(folder), samples)) < 1e-5
 
 
 @pytest.mark.parametrize("fp32", [False, True])
 def test_under_bf16_the_head_is_exact_only_if_asked(model_folder, fp32):
-    head, hidden = for_training(model_folder, fp32_lm_head=fp32).head, torch.randn(5, 32).bfloat16()
+    head = for_training(model_folder, fp32_lm_head=fp32).head
+    hidden = torch.randn(5, 32).bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
         logits = head.logits(hidden)
     assert (tiny.relative_error(logits, hidden.float() @ head.linear.weight.T) < 1e-6) == fp32
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "nemotron_h", "qwen3_vl"])
-def test_bf16_with_an_fp32_head_is_as_near_to_fp32_as_the_stock_model(tmp_path, monkeypatch, family):
+def test_bf16_with_an_fp32_head_is_as_near_to_fp32_as_the_hf_model(tmp_path, monkeypatch, family):
     folder = (vision_models if family == "qwen3_vl" else families).save(tmp_path, family)
-    samples = with_images(folder) if family == "qwen3_vl" else batch("sft", temperatures=[1.0])
-    expected, hf_model = gradient(model := for_training(folder, fp32_lm_head=True), samples), tiny.hf_model(folder)
+    samples = image_samples(folder) if family == "qwen3_vl" else batch("sft", temperatures=[1.0])
+    model = for_training(folder, fp32_lm_head=True)
+    expected = gradient(model, samples)
+    hf_model = tiny.hf_model(folder)
     count = sum(len(sample.targets) for sample in samples)
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         for sample in samples:
-            sample_loss = -vision_models.hf_logprobs(hf_model, folder, sample.token_ids, sample.images)[
-                sample.targets["index"] - 1
-            ].sum()
+            logprobs = vision_models.hf_logprobs(hf_model, folder, sample.token_ids, sample.images)
+            sample_loss = -logprobs[sample.targets["index"] - 1].sum()
             (sample_loss / count).backward()
     trained = [name for name, weight in model.hf_model.named_parameters() if weight.requires_grad]
-    stocks_error = tiny.relative_error(
+    hf_error = tiny.relative_error(
         torch.cat([hf_model.get_parameter(name).grad.flatten() for name in trained]), expected
     )
     monkeypatch.setattr(language_model, "compute_dtype", lambda _: torch.bfloat16)
-    assert 1e-4 < tiny.relative_error(gradient(model, samples), expected) < 1.5 * stocks_error < 0.4
-    assert gap(model, sampled(model)) < 0.15
+    assert 1e-4 < tiny.relative_error(gradient(model, samples), expected) < 1.5 * hf_error < 0.4
+    assert logprob_gap(model, sample_from(model)) < 0.15
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_vl"])
 def test_a_whole_step_makes_no_tensor_on_the_default_device(tmp_path, family, optimizer):
-    folder, results = (vision_models if family == "qwen3_vl" else families).save(tmp_path, family), []
+    folder = (vision_models if family == "qwen3_vl" else families).save(tmp_path, family)
+    results = []
     for default in ("cpu", "meta"):
         model = for_training(folder, router_replay=True)
         with torch.device(default):
-            samples = sampled(model) + (with_images(folder) if model.vision else [])
+            samples = sample_from(model) + (image_samples(folder) if model.vision else [])
             for sample in samples:
                 sample.targets["advantage"] = sample.targets["rl_weight"] = 1
             trainer = StepTrainer(model, TrainerConfig(optim={"type": optimizer, "lr": 1e-3}))
-            results.append((trainer.step(1, samples), [sample.token_ids.tolist() for sample in sampled(model)]))
+            results.append((trainer.step(1, samples), [sample.token_ids.tolist() for sample in sample_from(model)]))
     assert results[0] == results[1] and results[0][0].updated
 
 
@@ -210,11 +223,12 @@ def test_a_clusters_example_passes_a_dry_run(file, capsys):
 )
 def test_a_gpu_stays_near_the_cpu(tmp_path, family, options):
     folder = tiny.save(tmp_path, family, **families.FAMILIES[family] | {"head_dim": 32 if "5" in family else 64})
-    config, samples = load.load_config(family, folder, 64), batch("sft", longest_branch=200)
+    config = load.load_config(family, folder, 64)
+    samples = batch("sft", longest_branch=200)
     model = load.load_model(family, folder, config, torch.device("cuda", 0), TrainerModelConfig(**options))
     reference = for_training(folder)
     assert tiny.relative_error(gradient(model, samples), gradient(reference, samples)) < (
         0.3 if "fp8" in options else 0.15
     )
-    assert gap(model, sampled(model)) < (0.5 if "fp8" in options else 0.15)
+    assert logprob_gap(model, sample_from(model)) < (0.5 if "fp8" in options else 0.15)
     assert flex.best_backend(model.device, torch.bfloat16, (4, 2, 64, 64), family == "gpt_oss")

@@ -1,3 +1,5 @@
+"""Two ranks treat a head that is tied to the embedding as one process does, however the model's files store it."""
+
 from dataclasses import replace
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from tests import tiny
 from tests.model.hf import source_models
 from tests.model.lora.adapter_helpers import logits
-from tests.sharded.cases import Case, batch
+from tests.model.parallel.cases import Case, batch
 
 
 @pytest.mark.parametrize("kind", source_models.TIES)

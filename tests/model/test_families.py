@@ -1,4 +1,4 @@
-"""Every family in the manual's table, against the stock model."""
+"""Every model family that docs/models.md lists is trained, sampled and exported as the Hugging Face model would be."""
 
 import re
 from pathlib import Path
@@ -19,10 +19,10 @@ from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from ramet.train.forward import score_samples
 from tests import families, tiny
-from tests.model.test_moe import for_training, gap, sampled
+from tests.model.helpers import assert_same_gradients, for_training, gradients, logprob_gap, sample_from
+from tests.model.parallel.cases import Case, batch
 from tests.samples import random_samples
-from tests.sharded.cases import Case, batch
-from tests.train.test_trainer import stock_backward
+from tests.train.test_trainer import hf_backward
 from tests.training import StepTrainer
 
 MANUAL = Path(__file__).parents[2] / "docs/models.md"
@@ -34,22 +34,11 @@ def folder(request, tmp_path_factory):
     return families.save(tmp_path_factory.mktemp(request.param, numbered=False), request.param)
 
 
-def assert_same_gradients(actual, expected):
-    """A gradient that is small by cancellation is held to the rounding of a typical one."""
-    assert actual.keys() == expected.keys()
-    typical = np.median([np.linalg.norm(gradient) for gradient in expected.values()])
-    for name, gradient in expected.items():
-        assert np.linalg.norm(actual[name] - gradient) <= 1e-5 * max(np.linalg.norm(gradient), typical), name
-
-
-def gradients(model):
-    return {name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None}
-
-
-def test_the_forest_equals_stock(folder):
-    samples, model = random_samples(1, **SHAPE), tiny.ramet_model(folder)
+def test_the_forest_equals_the_hf_model(folder):
+    samples = random_samples(1, **SHAPE)
+    model = tiny.ramet_model(folder)
     assert max(len(sample.token_ids) for sample in samples) > 24
-    reference, _, by_path = stock_backward(folder, samples)
+    reference, _, by_path = hf_backward(folder, samples)
     StepTrainer(model, TrainerConfig()).backward(samples)
     assert_same_gradients(gradients(model.hf_model), gradients(reference))
     for sample, scores in zip(samples, score_samples(model, samples, 4096), strict=True):
@@ -57,20 +46,23 @@ def test_the_forest_equals_stock(folder):
         assert scores.tolist() == pytest.approx([by_path[path] for path in paths], rel=1e-5)
 
 
-def test_the_engine_equals_the_trainer_at_one_token_a_step(folder):
-    model, run = tiny.ramet_model(folder), []
+def test_the_engine_equals_the_trainer_and_computes_each_token_once(folder):
+    model = tiny.ramet_model(folder)
+    pass_sizes = []
     engine = Engine(model, EngineConfig(), 64, str)
     engine.publish(0)
-    hook = model.hf_model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: run.append(ids[0].numel()))
+    embedding = model.hf_model.get_input_embeddings()
+    hook = embedding.register_forward_pre_hook(lambda _, ids: pass_sizes.append(ids[0].numel()))
     jobs = [engine.add(Request([20 + seed, *range(40, 44 + 7 * seed)], 24, seed=seed)) for seed in range(3)]
     while engine.busy:
         engine.step()
     hook.remove()
-    assert sum(run) == sum(len(job.tokens) - 1 for job in jobs)
+    assert sum(pass_sizes) == sum(len(job.tokens) - 1 for job in jobs)
     for job in jobs:
         targets = np.zeros(24, TARGET)
-        targets["index"], targets["logprob"] = len(job.request.prompt_ids) + np.arange(24), job.completion.logprobs
-        assert gap(model, [Sample(np.array(job.tokens), targets)]) < 2e-5
+        targets["index"] = len(job.request.prompt_ids) + np.arange(24)
+        targets["logprob"] = job.completion.logprobs
+        assert logprob_gap(model, [Sample(np.array(job.tokens), targets)]) < 2e-5
 
 
 def test_an_adapter_is_sampled_under_preemption_replayed_and_exported_with_every_tensor(folder, tmp_path):
@@ -79,8 +71,8 @@ def test_an_adapter_is_sampled_under_preemption_replayed_and_exported_with_every
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.add_(torch.randn_like(weight), alpha=0.01)
-    samples = sampled(model)
-    assert gap(model, samples) < 2e-5
+    samples = sample_from(model)
+    assert logprob_gap(model, samples) < 2e-5
     export.export(model, tiny.tokenizer(), folder, tmp_path / "model")
     original, exported = (load_file(each / "model.safetensors") for each in (folder, tmp_path / "model"))
     assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in original.items()}
@@ -95,31 +87,32 @@ def test_two_ranks_equal_one_and_the_manual_says_so(folder, run_on, tmp_path):
     case = Case(folder, layout=layout, batches=[batch("sft", **SHAPE)])
     (expected,) = run_on(1, case)
     case.export = tmp_path / "model"
-    for seen in run_on(2, case):
-        assert_same_gradients(seen["grads"][0], expected["grads"][0])
+    for observed in run_on(2, case):
+        assert_same_gradients(observed["grads"][0], expected["grads"][0])
     assert tensor_files(case.export).keys() == tensor_files(folder).keys()
 
     (row,) = [line for line in MANUAL.read_text().splitlines() if line.startswith("| ") and f"`{folder.name}`" in line]
     shared, layouts = row.split(" | ")[-2:]
-    assert shared == ("any prefix" if model.shares_prefixes else "a path")
-    assert layouts.removesuffix(" |") == ("FSDP with EP 2" if layout else "FSDP 2")
+    assert shared == ("yes" if model.shares_prefixes else "no")
+    assert layouts.removesuffix(" |") == ("FSDP with EP" if layout else "FSDP")
 
 
 def test_the_manual_lists_no_family_that_is_not_tested():
     listed = [
-        name for line in MANUAL.read_text().splitlines() if "FSDP" in line for name in re.findall("`(.+?)`", line)
+        name for line in MANUAL.read_text().splitlines() if "| FSDP" in line for name in re.findall("`(.+?)`", line)
     ]
     assert sorted(listed) == sorted(families.FAMILIES)
 
 
 def test_an_experts_backend_of_transformers_works_under_expert_parallelism(run_on, tmp_path):
     case = Case(families.save(tmp_path, "qwen3_moe"), layout={"ep": 2}, batches=[batch("sft")])
-    (expected,), case.model = run_on(1, case), {"experts_backend": "batched_mm", "ac": {"offload": True}}
-    for seen in run_on(2, case):
-        assert_same_gradients(seen["grads"][0], expected["grads"][0])
+    (expected,) = run_on(1, case)
+    case.model = {"experts_backend": "batched_mm", "ac": {"offload": True}}
+    for observed in run_on(2, case):
+        assert_same_gradients(observed["grads"][0], expected["grads"][0])
 
 
-def test_a_bf16_export_keeps_in_fp32_what_the_stock_model_does(tmp_path):
+def test_a_bf16_export_keeps_in_fp32_what_the_hf_model_does(tmp_path):
     folder = families.save(tmp_path / "base", "glm4_moe")
     export.export(tiny.ramet_model(folder), tiny.tokenizer(), folder, tmp_path / "model", "bfloat16")
     wide = [name for name, t in load_file(tmp_path / "model/model.safetensors").items() if t.dtype != torch.bfloat16]

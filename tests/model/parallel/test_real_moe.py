@@ -1,4 +1,4 @@
-"""A real mixture of experts, of 1.3 billion weights. Each test needs about 10 GB of memory."""
+"""RL and SFT on a real mixture of experts, of 1.3 billion parameters. Each test needs about 10 GB of memory."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,7 @@ from tests.runs import steps
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = Path(__file__).parents[2] / "examples/reverse-words"
+EXAMPLE = Path(__file__).parents[3] / "examples/reverse-words"
 LORA = {"rank": 8, "target_modules": ["experts"]}
 
 

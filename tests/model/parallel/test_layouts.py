@@ -1,4 +1,4 @@
-"""Several ranks, as real processes on gloo, equal one."""
+"""Every layout of several ranks trains as one process does. The ranks are real processes, on gloo."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
-from tests.sharded.cases import Case, batch
+from tests.model.parallel.cases import Case, batch
 
 LAYOUTS = {
     "fsdp2": (2, {"ep": 1}),
@@ -28,37 +28,41 @@ def assert_close(actual, expected, tolerance=1e-5):
         assert np.linalg.norm(actual[name] - value) <= tolerance * np.linalg.norm(value), name
 
 
-def equals_one_process(run_on, layout, case):
-    """In each parameter's gradient as the optimizer gets it, and in every metric that does not describe the split."""
+def assert_equals_one_process(run_on, layout, case):
+    """Assert that a layout gives one process's gradients and metrics, except for metrics that describe the split.
+
+    Return what the one process observed, and what each rank did.
+    """
     count, case.layout = LAYOUTS[layout]
-    (expected,), on_ranks = run_on(1, case), run_on(count, case)
-    for seen in on_ranks:
-        assert_close(seen["grads"][0], expected["grads"][0])
+    (expected,) = run_on(1, case)
+    on_ranks = run_on(count, case)
+    for observed in on_ranks:
+        assert_close(observed["grads"][0], expected["grads"][0])
         for key in expected["metrics"][0].keys() - {"tokens/computed", "max_vio/mean"}:
             tolerance = 0 if key.startswith("expert_load/") else 1e-5
-            assert seen["metrics"][0][key] == pytest.approx(expected["metrics"][0][key], rel=tolerance, abs=0), key
+            assert observed["metrics"][0][key] == pytest.approx(expected["metrics"][0][key], rel=tolerance, abs=0), key
     return expected, on_ranks
 
 
 @pytest.mark.parametrize("max_norm", [0.01, 0, None])
-@pytest.mark.parametrize("objective", ["rl", "sft"])
+@pytest.mark.parametrize("recipe", ["rl", "sft"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_gradient_does_not_depend_on_the_layout(run_on, folders, layout, objective, max_norm):
-    case = Case(folders["even"], objective, optim={"max_norm": max_norm}, batches=[batch(objective)])
-    expected, on_ranks = equals_one_process(run_on, layout, case)
+def test_the_gradient_does_not_depend_on_the_layout(run_on, folders, layout, recipe, max_norm):
+    case = Case(folders["even"], recipe, optim={"max_norm": max_norm}, batches=[batch(recipe)])
+    expected, on_ranks = assert_equals_one_process(run_on, layout, case)
     applied = np.linalg.norm(np.concatenate([grad.ravel() for grad in on_ranks[0]["grads"][0].values()]))
     assert applied == pytest.approx(max_norm or expected["metrics"][0]["optim/grad_norm"], rel=1e-5)
-    assert any(".mlp.gate." in name for name in expected["grads"][0]) == (objective == "sft"), "RL freezes the router"
+    assert any(".mlp.gate." in name for name in expected["grads"][0]) == (recipe == "sft"), "RL freezes the router"
     assert on_ranks[0]["share"] == pytest.approx(case.layout.get("dp_replicate", 1) / len(on_ranks), rel=0.01)
 
 
 @pytest.mark.parametrize("targets", ["self_attn", "experts"])
-@pytest.mark.parametrize("objective", ["rl", "sft"])
+@pytest.mark.parametrize("recipe", ["rl", "sft"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_lora_on_attention_alone_or_on_experts_alone(run_on, folders, layout, objective, targets):
+def test_lora_on_attention_alone_or_on_experts_alone(run_on, folders, layout, recipe, targets):
     model = {"lora": {"rank": 3, "target_modules": [targets]}}
-    case = Case(folders["even"], objective, model=model, optim={"max_norm": 0.01}, batches=[batch(objective)])
-    expected, _ = equals_one_process(run_on, layout, case)
+    case = Case(folders["even"], recipe, model=model, optim={"max_norm": 0.01}, batches=[batch(recipe)])
+    expected, _ = assert_equals_one_process(run_on, layout, case)
     assert all(targets in name and np.any(grad) for name, grad in expected["grads"][0].items())
 
 
@@ -68,7 +72,7 @@ def test_experts_without_tokens_and_ranks_without_samples(run_on, folders, layou
     targets = sample.targets[:1]
     targets["index"] = 2
     case = Case(folders["even"], batches=[[replace(sample, token_ids=np.array([5, 6, 7]), targets=targets)]])
-    expected, _ = equals_one_process(run_on, layout, case)
+    expected, _ = assert_equals_one_process(run_on, layout, case)
     assert sum(not np.any(grad) for grad in expected["grads"][0]["model.layers.0.mlp.experts.down_proj"]) >= 4
 
 
@@ -76,15 +80,16 @@ def test_experts_without_tokens_and_ranks_without_samples(run_on, folders, layou
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_tied_weights_uneven_shards_and_sinks_right_after_validation(run_on, folders, layout, model):
     case = Case(folders[model], model={"ac": {"freq": 2}}, batches=[batch("sft")], validate=True)
-    expected, on_ranks = equals_one_process(run_on, layout, case)
+    expected, on_ranks = assert_equals_one_process(run_on, layout, case)
     assert on_ranks[-1]["scores"] == pytest.approx(expected["scores"], rel=1e-5)
     assert ("lm_head.weight" in on_ranks[0]["grads"][0]) == (model != "uneven")
 
 
-@pytest.mark.parametrize("objective", ["rl", "sft"])
-def test_bf16_compute_on_fp32_shards_stays_near_fp32(run_on, folders, objective):
-    model, layout = {"force_balanced_routing": True}, {"ep": 2}  # rounding must not flip a route
-    case = Case(folders["even"], objective, layout, model, batches=[batch(objective, count=1, longest_branch=30)])
+@pytest.mark.parametrize("recipe", ["rl", "sft"])
+def test_bf16_compute_on_fp32_shards_stays_near_fp32(run_on, folders, recipe):
+    model = {"force_balanced_routing": True}  # Rounding must not send a token to another expert.
+    layout = {"ep": 2}
+    case = Case(folders["even"], recipe, layout, model, batches=[batch(recipe, count=1, longest_branch=30)])
     grads = run_on(2, replace(case, compute_dtype=torch.bfloat16))[0]["grads"][0]
     assert all(grad.dtype == np.float32 for grad in grads.values())
     assert_close(grads, run_on(1, case)[0]["grads"][0], tolerance=0.1)
@@ -92,28 +97,29 @@ def test_bf16_compute_on_fp32_shards_stays_near_fp32(run_on, folders, objective)
 
 def test_more_context_ranks_than_key_heads_on_a_dense_model(run_on, folders, monkeypatch):
     monkeypatch.setitem(LAYOUTS, "cp4", (4, {"cp": 4}))
-    equals_one_process(run_on, "cp4", Case(folders["dense"], "rl", batches=[batch("rl")]))
+    assert_equals_one_process(run_on, "cp4", Case(folders["dense"], "rl", batches=[batch("rl")]))
 
 
 @pytest.mark.parametrize("layout", EP_LAYOUTS)
-def test_replayed_routes(run_on, folders, layout):
+def test_replayed_routes_give_the_same_gradient_under_expert_parallelism(run_on, folders, layout):
     samples = batch("rl")
     for sample in samples:
         first = (sample.token_ids[:, None] + np.arange(2)) % 7  # [N, layers]
         sample.routes = np.stack([first, first + 1], axis=-1).astype(np.int16)
-    equals_one_process(run_on, layout, Case(folders["even"], "rl", model={"ac": {}}, batches=[samples]))
+    assert_equals_one_process(run_on, layout, Case(folders["even"], "rl", model={"ac": {}}, batches=[samples]))
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "hsdp2x2", "fsdp+ep"])
 def test_a_nan_on_one_rank_changes_no_weight_on_any(run_on, folders, layout):
     count, degrees = LAYOUTS[layout]
-    for seen in run_on(count, Case(folders["even"], layout=degrees, batches=[batch("sft")], poisoned_rank=1)):
-        assert seen["metrics"][0]["optim/skipped"] == 1
-        assert_close(seen["after"], seen["before"], tolerance=0)
+    for observed in run_on(count, Case(folders["even"], layout=degrees, batches=[batch("sft")], nan_rank=1)):
+        assert observed["metrics"][0]["optim/skipped"] == 1
+        assert_close(observed["after"], observed["before"], tolerance=0)
 
 
-def change(seen, start=None):
-    return {name: weight - (start or seen)["before"][name] for name, weight in seen["after"].items()}
+def change(observed, start=None):
+    """Return how far each weight has moved since the beginning of this case, or of the case `start`."""
+    return {name: weight - (start or observed)["before"][name] for name, weight in observed["after"].items()}
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "ep2", "hsdp2x2", "fsdp+ep", "fsdp4"])
@@ -124,7 +130,7 @@ def test_muon_updates_as_on_one_rank(run_on, folders, layout):
 
 
 @pytest.mark.parametrize(("optimizer", "offload"), [("adamw", False), ("muon", True)])
-def test_saved_on_two_ranks_it_goes_on_with_four_or_one(run_on, folders, tmp_path, optimizer, offload):
+def test_a_checkpoint_of_two_ranks_resumes_on_two_four_or_one(run_on, folders, tmp_path, optimizer, offload):
     batches = [batch("sft", seed) for seed in range(4)]
     case = Case(folders["uneven"], layout={"ep": 2}, model={"optim_cpu_offload": offload}, optim={"type": optimizer})
     whole = run_on(2, replace(case, model={}, batches=batches))[0]

@@ -1,4 +1,4 @@
-"""Images, against the stock models."""
+"""Images in training, sampling, data files and serving. The numerical results are compared with Hugging Face's."""
 
 import base64
 import json
@@ -6,7 +6,6 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-import numpy as np
 import openai
 import pyarrow as pa
 import pytest
@@ -19,25 +18,25 @@ from ramet.data.config import DataConfig
 from ramet.data.sft_dataset import open_sft_dataset
 from ramet.files.images import data_url
 from ramet.orchestrate.sft_loader import SFTLoader
-from ramet.records import TARGET, Completion, Request, Sample, Turn
+from ramet.records import Completion, Request, Turn
 from ramet.sample.config import EngineConfig
 from ramet.sample.engine.core import Engine
 from ramet.train.config import TrainerConfig
 from tests import tiny, vision_models
-from tests.model.test_moe import for_training, gap
+from tests.model.helpers import (
+    IMAGE_CONVERSATIONS,
+    assert_same_gradients,
+    for_training,
+    gradients,
+    image_samples,
+    logprob_gap,
+    make_sample,
+)
+from tests.model.parallel.cases import Case
 from tests.runs import lines, rl_config, source, steps
 from tests.servers import KEY, serving
-from tests.sharded.cases import Case
-from tests.sharded.test_families import assert_same_gradients, gradients
 from tests.training import StepTrainer
-from tests.vision_models import picture, shown
-
-CONVERSATIONS = [
-    [shown("see ", picture(0), " this")],
-    [shown("see ", picture(1), " this")],  # the same tokens
-    [shown("see ", picture(0), " and ", picture(2, 16, 8))],
-    [shown("see nothing")],
-]
+from tests.vision_models import picture, user_message
 
 
 @pytest.fixture(scope="module")
@@ -52,29 +51,17 @@ def folder(request, folders):
 
 @pytest.fixture
 def web(tmp_path):
-    """The URL of `tmp_path`."""
+    """Serve `tmp_path` over HTTP on loopback, and return its URL."""
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
-def sample_of(prompt, reply, images, **fields):
-    targets = np.zeros(len(reply), TARGET)
-    targets["index"], targets["temperature"] = len(prompt) + np.arange(len(reply)), 1
-    for name, value in fields.items():
-        targets[name] = value
-    return Sample(np.array(prompt + reply), targets, images=images)
-
-
-def batch(folder):
-    prompts = [vision_models.renderer(folder).prompt(messages, None, 256) for messages in CONVERSATIONS]
-    return [sample_of(ids, [50, 60 + n, 70], images, ce_weight=1) for ids, images in prompts for n in range(2)]
-
-
 @pytest.mark.parametrize("budget", [40, 4096])
-def test_the_forest_equals_stock_with_the_tower_trained(folder, budget):
-    samples, hf_model = batch(folder), tiny.hf_model(folder)
+def test_the_forest_equals_the_hf_model_with_the_tower_trained(folder, budget):
+    samples = image_samples(folder)
+    hf_model = tiny.hf_model(folder)
     assert samples[0].token_ids.tolist() == samples[2].token_ids.tolist()
     for sample in samples:
         (-vision_models.hf_logprobs(hf_model, folder, sample.token_ids, sample.images)[-3:].sum() / 24).backward()
@@ -86,11 +73,13 @@ def test_the_forest_equals_stock_with_the_tower_trained(folder, budget):
 
 
 @pytest.mark.parametrize("step_tokens", [3, 1024])
-def test_the_engine_equals_stock_and_shares_no_prefix_between_two_images(folder, step_tokens):
-    model, renderer, hf_model = for_training(folder), vision_models.renderer(folder), tiny.hf_model(folder)
+def test_the_engine_equals_the_hf_model_and_shares_no_prefix_between_two_images(folder, step_tokens):
+    model = for_training(folder)
+    renderer = vision_models.renderer(folder)
+    hf_model = tiny.hf_model(folder)
     engine = Engine(model, EngineConfig(), 256, str)
-    engine.scheduler._step_tokens = step_tokens  # cuts through images
-    prompts = [renderer.prompt(messages, None, 256) for messages in CONVERSATIONS]
+    engine.scheduler._step_tokens = step_tokens  # A small step ends in the middle of an image.
+    prompts = [renderer.prompt(messages, None, 256) for messages in IMAGE_CONVERSATIONS]
     jobs = [engine.add(Request(ids, 5, temperature=0, images=images)) for ids, images in prompts * 2]
     while engine.busy:
         engine.step()
@@ -101,26 +90,32 @@ def test_the_engine_equals_stock_and_shares_no_prefix_between_two_images(folder,
 
 
 def test_a_sampled_image_token_stays_text_in_the_next_turn(folder):
-    model, renderer, first = for_training(folder), vision_models.renderer(folder), CONVERSATIONS[0]
+    model = for_training(folder)
+    renderer = vision_models.renderer(folder)
+    first = IMAGE_CONVERSATIONS[0]
     ids, images = renderer.prompt(first, None, 256)
     request = Request(ids, 3, stop_ids=renderer.stop_ids, images=images)
     completion = Completion([50, vision_models.IMAGE, tiny.END])
     turn = Turn(first, [], request, completion, renderer.reply(request, completion, None), True)
-    later, images = renderer.prompt([*first, turn.reply.message, shown(picture(3))], None, 256, [turn])
+    later, images = renderer.prompt([*first, turn.reply.message, user_message(picture(3))], None, 256, [turn])
     assert later[: len(ids) + 3] == ids + completion.token_ids
     assert sum(len(image.places) for image in images) == later.count(vision_models.IMAGE) - 1
     engine = Engine(model, EngineConfig(), 256, str)
     job = engine.add(Request(later, 4, images=images))
     while engine.busy:
         engine.step()
-    assert gap(model, [sample_of(later, job.completion.token_ids, images, logprob=job.completion.logprobs)]) < 2e-5
+    assert (
+        logprob_gap(model, [make_sample(later, job.completion.token_ids, images, logprob=job.completion.logprobs)])
+        < 2e-5
+    )
     turn.reply.message["content"] = "plain"
-    _, (swapped,) = renderer.prompt([*CONVERSATIONS[1], turn.reply.message, shown("?")], None, 256, [turn])
+    _, (swapped,) = renderer.prompt([*IMAGE_CONVERSATIONS[1], turn.reply.message, user_message("?")], None, 256, [turn])
     assert swapped.url == data_url(picture(1))
 
 
-def test_the_tokens_are_the_stock_processors(folders):
-    processor, messages = transformers.AutoProcessor.from_pretrained(folders["idefics3"]), CONVERSATIONS[2]
+def test_the_tokens_are_the_hf_processors(folders):
+    processor = transformers.AutoProcessor.from_pretrained(folders["idefics3"])
+    messages = IMAGE_CONVERSATIONS[2]
     text = "<|start|>user\nsee <image> and <image><|end|>\n<|start|>assistant\n"
     expected = processor(text=text, images=[picture(0), picture(2, 16, 8)])["input_ids"][0]
     assert vision_models.renderer(folders["idefics3"]).prompt(messages, None, 256)[0] == expected
@@ -128,16 +123,17 @@ def test_the_tokens_are_the_stock_processors(folders):
 
 @pytest.mark.parametrize(("family", "cp"), [("idefics3", 1), ("qwen3_vl", 2), ("qwen3_5", 1)])
 def test_two_ranks_equal_one_although_a_rank_sees_no_image(folders, run_on, family, cp):
-    samples = batch(folders[family])
+    samples = image_samples(folders[family])
     case = Case(folders[family], layout={"cp": cp}, model={"freeze_vision_tower": False}, batches=[samples[3::4]])
     (expected,) = run_on(1, case)
-    for seen in run_on(2, case):
-        assert_same_gradients(seen["grads"][0], expected["grads"][0])
+    for observed in run_on(2, case):
+        assert_same_gradients(observed["grads"][0], expected["grads"][0])
 
 
 def test_every_form_of_a_row_gives_the_same_sample(folders, tmp_path, web):
     picture(0).save(tmp_path / "a.png")
-    content, answer = (tmp_path / "a.png").read_bytes(), {"role": "assistant", "content": "ok"}
+    content = (tmp_path / "a.png").read_bytes()
+    answer = {"role": "assistant", "content": "ok"}
 
     def asked(part):
         return [{"role": "user", "content": [part, {"type": "text", "text": "what?"}]}, answer]
@@ -164,11 +160,13 @@ def test_every_form_of_a_row_gives_the_same_sample(folders, tmp_path, web):
     parquet.write_table(
         pa.Table.from_pylist([rows[-1] | {"image": {"bytes": content, "path": None}}]), tmp_path / "rows.parquet"
     )
-    renderer, found = vision_models.renderer(folders["qwen3_vl"]), []
+    renderer = vision_models.renderer(folders["qwen3_vl"])
+    found = []
     for name in ("rows.jsonl", "rows.parquet"):
-        examples = open_sft_dataset(config := DataConfig(name=str(tmp_path / name)), 0)
+        config = DataConfig(name=str(tmp_path / name))
+        examples = open_sft_dataset(config, 0)
         found += SFTLoader(config, examples, renderer).batch(0, len(examples)).samples
-    prompt, (image,) = renderer.prompt([shown(picture(0), "what?")], None, 256)
+    prompt, (image,) = renderer.prompt([user_message(picture(0), "what?")], None, 256)
     assert len(found) == 7
     for sample in found:
         assert sample.token_ids[: sample.targets["index"][0]].tolist() == prompt
@@ -196,9 +194,9 @@ def test_a_bad_image_is_refused_by_file_and_line(folders, tmp_path, row, cause):
         SFTLoader(config, open_sft_dataset(config, 0), vision_models.renderer(folders["qwen3_vl"])).batch(0, 1)
 
 
-def test_a_model_that_sees_nothing_refuses_an_image(model_folder):
+def test_a_text_only_model_refuses_an_image(model_folder):
     with pytest.raises(ramet.UserError, match="ramet supports only text for"):
-        vision_models.renderer(model_folder).prompt(CONVERSATIONS[0], None, 256)
+        vision_models.renderer(model_folder).prompt(IMAGE_CONVERSATIONS[0], None, 256)
 
 
 def test_rl_leaves_a_frozen_tower_and_exports_the_processor_as_it_was_set(folders, tmp_path):
@@ -220,14 +218,15 @@ def test_the_dataset_environment_shows_its_column_of_images(folders, tmp_path):
     env = {"id": "dataset", "args": {"name": str(tmp_path / "rows.csv")}}
     config = {"output_dir": str(tmp_path), "model": {"name": str(folders["qwen3_5"])}, "seq_len": 60}
     (episode,) = lines(ramet.run("eval", config | {"source": [{"name": "rows", "env": env}]}), "episodes")
-    assert episode["outcome"] == "ok" and episode["messages"][0] == shown(picture(0), "what?")
+    assert episode["outcome"] == "ok" and episode["messages"][0] == user_message(picture(0), "what?")
 
 
 def test_a_server_takes_images_from_a_run_and_fetches_only_from_its_hosts(folders, tmp_path, web, monkeypatch):
     picture(0).save(tmp_path / "a.png")
     (tmp_path / "moved").mkdir()
     monkeypatch.setenv("RAMET_API_KEY", KEY)
-    with serving(folder := folders["qwen3_vl"], "--server.image_hosts", '["127.0.0.1"]') as server:
+    folder = folders["qwen3_vl"]
+    with serving(folder, "--server.image_hosts", '["127.0.0.1"]') as server:
         client = openai.OpenAI(base_url=f"{server.base_url}/v1", api_key=KEY, max_retries=0)
 
         def ask(url):

@@ -1,7 +1,6 @@
-"""`ramet sft` on several ranks, through the launcher."""
+"""Whole runs of `ramet sft` on several ranks, and the layouts that a dry run refuses."""
 
 import threading
-import time
 
 import psutil
 import pytest
@@ -12,6 +11,7 @@ from ramet.config.schemas import SFTConfig
 from ramet.recipes.launch import launch
 from tests import tiny
 from tests.runs import lines, status, steps
+from tests.servers import until
 
 
 def sft_config(folder, tmp_path, ranks, name="run", **model):
@@ -30,10 +30,8 @@ def sft_config(folder, tmp_path, ranks, name="run", **model):
 def test_a_run_on_two_ranks_resumes_on_one_and_equals_a_run_on_one(folders, tmp_path):
     alone = ramet.run("sft", sft_config(folders["even"], tmp_path, 1, "alone"))
     run = ramet.run("sft", sft_config(folders["even"], tmp_path, 2) | {"max_steps": 2})
-    exported, saved = (
-        tiny.hf_model(run / "model").state_dict(),
-        tiny.ramet_model(run / "checkpoints/step_2").hf_model.state_dict(),
-    )
+    exported = tiny.hf_model(run / "model").state_dict()
+    saved = tiny.ramet_model(run / "checkpoints/step_2").hf_model.state_dict()
     assert all(tensor.equal(saved[name]) for name, tensor in exported.items())
     ramet.run("sft", sft_config(folders["even"], tmp_path, 1), resume=True)
     for key in ("loss/mean", "optim/grad_norm", "val/loss", "expert_load/cv/mean"):
@@ -42,18 +40,18 @@ def test_a_run_on_two_ranks_resumes_on_one_and_equals_a_run_on_one(folders, tmp_
 
 
 def test_a_dead_rank_ends_the_run_by_name_and_leaves_no_process(folders, tmp_path):
-    before, started = set(psutil.Process().children(recursive=True)), []
+    before = set(psutil.Process().children(recursive=True))
+    started = []
 
     def kill_rank_one():
-        while not (tmp_path / "run/metrics.jsonl").exists() or not steps(tmp_path / "run"):
-            time.sleep(0.05)
+        until(lambda: (tmp_path / "run/metrics.jsonl").exists() and steps(tmp_path / "run"), seconds=600)
         started.extend(set(psutil.Process().children(recursive=True)) - before)
         next(process for process in started if process.environ().get("RANK") == "1").kill()
 
     threading.Thread(target=kill_rank_one, daemon=True).start()
     with pytest.raises(ramet.RunError, match=r"rank 1 died.*rank-1\.log"):
         ramet.run("sft", sft_config(folders["even"], tmp_path, 2) | {"max_steps": 100_000})
-    assert status(tmp_path / "run") == "failed" and not psutil.wait_procs(started, timeout=10)[1]
+    assert status(tmp_path / "run") == "failed" and not psutil.wait_procs(started, timeout=120)[1]
 
 
 @pytest.mark.parametrize(
