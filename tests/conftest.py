@@ -1,10 +1,12 @@
+"""Fixtures that every test may use: the folders of tiny models with random weights."""
+
 import pytest
 
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    """family -> the folder of a tiny model, made once."""
-    from tests import tiny
+    """Return a function from a model family to the folder of a tiny model. Each model is made only once."""
+    from tests import tiny  # This imports torch, which many tests do without.
 
     folders = {}
 
@@ -18,4 +20,5 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture
 def model_folder(tiny_folder):
+    """Return the folder of a tiny Llama. Tests share it, so they must not change it."""
     return tiny_folder()

@@ -4,12 +4,12 @@
 """
 
 import asyncio
+import contextvars
 import os
 import random
 import signal
 import subprocess
 import sys
-import threading
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -44,10 +44,12 @@ def from_file(path):
     return Environment([{"number": line} for line in Path(path).read_text().split()], ask)
 
 
-def uneven(slow_seconds, count=100):
-    """Takes ten times as long for its odd tasks as for its even ones."""
+def uneven(slow_seconds, count=100, gate=None):
+    """Takes ten times as long for its odd tasks as for its even ones. Epoch 1 waits until the file `gate` exists."""
 
     async def rollout(task, policy):
+        while gate and policy.episode_id.startswith("train-uneven-1-") and not Path(gate).exists():
+            await asyncio.sleep(0.05)
         reward = await ask(task, policy)
         await asyncio.sleep(slow_seconds if task["number"] % 2 else slow_seconds / 10)
         return reward
@@ -246,17 +248,6 @@ def crashing():
     return Environment(numbered(100), rollout)
 
 
-def paced(seconds):
-    """Waits between its two turns, so that a run gains by sampling ahead."""
-
-    async def rollout(task, policy):
-        await ask(task, policy)
-        await asyncio.sleep(seconds * (1 + task["number"] % 5 // 4 * 3))
-        return await ask(task, policy)
-
-    return Environment(numbered(100), rollout)
-
-
 def looking():
     """Has tasks that hold PIL images."""
     import PIL.Image
@@ -274,14 +265,18 @@ def with_a_daemon(**args):
     return letters(**args)
 
 
-def fatal_once(marker, turn):
-    """Has its worker killed from outside once, at the given turn of one episode."""
+def signalled_once(marker, turn, signal_name):
+    """Has its worker get a signal once, during that turn of one episode of the second step."""
+
+    def send_signal():
+        os.kill(os.getpid(), signal.Signals[signal_name])
 
     async def rollout(task, policy):
         for number in range(3):
-            if number == turn and policy.episode_id.endswith("-1-2") and not Path(marker).exists():
+            if number == turn and policy.episode_id.endswith("-2-2") and not Path(marker).exists():
                 Path(marker).touch()
-                threading.Timer(0.004, os.kill, (os.getpid(), signal.SIGKILL)).start()
+                # The callback runs once the episode waits for the model, and so the episode is not to blame.
+                asyncio.get_running_loop().call_soon(send_signal, context=contextvars.Context())
             reward = await ask({"number": f"{task['number']} {number}"}, policy)
         return reward
 

@@ -30,6 +30,7 @@ orchestrator.train.source = [{ name = "mine", env.id = "my_env.py:env" }]
 
 
 def call(*arguments, **options):
+    """Run a command that must succeed, and return its output."""
     return subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
@@ -61,8 +62,8 @@ def test_an_installed_ramet_trains(model_folder, tmp_path, origin):
     assert str(target) in call(sys.executable, "-S", "-c", "import ramet; print(ramet.__file__)", **options)
     call(sys.executable, "-S", target / "bin/ramet", "rl", "@", "rl.toml", "--model.name", model_folder, **options)
     run = tmp_path / "outputs/mine"
-    pages = (
-        sorted(path.name for path in (root / "ramet/dashboard/static").iterdir()) for root in (target, ROOT / "src")
-    )
-    assert next(pages) == next(pages)
-    assert status(run) == "done" and all(metrics["optim/grad_norm"] > 0 for metrics in steps(run))
+    assert status(run) == "done"
+    assert all(metrics["optim/grad_norm"] > 0 for metrics in steps(run))
+
+    static_files = "ramet/dashboard/static"
+    assert sorted(os.listdir(target / static_files)) == sorted(os.listdir(ROOT / "src" / static_files))

@@ -1,4 +1,4 @@
-"""Imports torch and transformers once, and forks a `ramet` command for each request. `Launch` is its client.
+"""A server that imports torch and transformers once, and forks a `ramet` command for each request of `Launch`.
 
 Importing them takes ten times as long as the rest of a tiny run's start. Ranks, engines and workers are not forked:
 the launcher starts them as it always does.
@@ -36,7 +36,7 @@ PRELOADED = [
 
 
 def serve():
-    """Return a command line in each launcher. The server itself ends when its client hangs up."""
+    """Fork for each request, and return its command line in the child. The server ends when its client hangs up."""
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -53,7 +53,7 @@ def serve():
 
 
 def start_a_job(output, report):
-    """Return in a new process group, as a shell's job. This process stays behind as the shell."""
+    """Fork, and return in a child that leads a process group, as a shell's job does. The parent acts as the shell."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     set_parent_death_signal(signal.SIGKILL)
     become_subreaper()
@@ -63,7 +63,7 @@ def start_a_job(output, report):
     job = os.fork()
     if job:
         os.close(output)
-        _be_the_shell(job, report)
+        _act_as_shell(job, report)
     set_parent_death_signal(signal.SIGKILL)
     os.setpgid(0, 0)
     if os.isatty(output):
@@ -81,7 +81,9 @@ def start_a_job(output, report):
     os.close(report)
 
 
-def _be_the_shell(job, report):
+def _act_as_shell(job, report):
+    """Pass hang-ups on to the job, report its exit code, and exit once no descendant is left."""
+
     def hang_up(*_):
         # A job gets SIGHUP twice: from its shell, and then from the kernel when that shell exits.
         with suppress(ProcessLookupError):
@@ -100,8 +102,10 @@ def _be_the_shell(job, report):
 
 def run_ramet(arguments):
     """Do what `python -m ramet` does, with the streams and the random state that a new interpreter would have."""
-    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
-    sys.stderr = sys.__stderr__ = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+    sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    sys.__stdout__ = sys.stdout
+    sys.__stderr__ = sys.stderr
     torch.seed()
     np.random.seed()
     sys.argv = ["ramet", *arguments]

@@ -1,4 +1,7 @@
-"""Runs on a small disk of its own, which another file fills to leave ever more room. It needs a mount namespace."""
+"""A program that trains on a small disk, and fills it so that a save fails at ever later stages.
+
+test_checkpoints.py runs it in a mount namespace of its own, with a model's folder and a mount point as arguments.
+"""
 
 import shutil
 import subprocess
@@ -6,34 +9,48 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 import ramet
 from ramet.checkpoint.folder import verified_state
 from ramet.train.trainer import ForestTrainer
-from tests.faults.test_checkpoints import losses, saved, sft_config
-from tests.runs import same_weights, status
+from tests.runs import losses, same_weights, saved_steps, sft_config, status
 
-model, disk = map(Path, sys.argv[1:])
-subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
-whole, step = ramet.run("sft", sft_config(model, disk, "whole", max_steps=8)), ForestTrainer.optim_step
-size = sum(file.stat().st_size for file in whole.glob("checkpoints/step_2/**/*"))
-config, run, filler = sft_config(model, disk, max_steps=8), disk / "run", disk / "filler"
 
-for room in range(0, size, size // 12):
+def fill_disk_at_the_next_step(patch, filler, free_bytes):
+    optim_step = ForestTrainer.optim_step
 
-    def filling_step(self, lr, room=room):
-        if not filler.exists():  # This is step 3, the first after the resume.
+    def fill_and_step(self, lr):
+        if not filler.exists():
             with suppress(OSError):
-                filler.write_bytes(bytes(max(0, shutil.disk_usage(disk).free - room)))
-        return step(self, lr)
+                filler.write_bytes(bytes(max(0, shutil.disk_usage(filler.parent).free - free_bytes)))
+        return optim_step(self, lr)
 
-    ramet.run("sft", config | {"max_steps": 2}, clean=True)
-    ForestTrainer.optim_step = filling_step
-    try:
+    patch.setattr(ForestTrainer, "optim_step", fill_and_step)
+
+
+def main(model, disk):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
+    config = sft_config(model, disk, max_steps=8, ckpt={"interval": 2})
+    undisturbed = ramet.run("sft", config | {"run": {"name": "undisturbed"}})
+    checkpoint_bytes = sum(file.stat().st_size for file in undisturbed.glob("checkpoints/step_2/**/*"))
+    filler = disk / "filler"
+
+    for free_bytes in range(0, checkpoint_bytes, checkpoint_bytes // 12):
+        run = ramet.run("sft", config | {"max_steps": 2}, clean=True)
+        with pytest.MonkeyPatch.context() as patch:
+            fill_disk_at_the_next_step(patch, filler, free_bytes)
+            with pytest.raises(ramet.RunError, match=r"(?s)could not be written.*No space left on device"):
+                ramet.run("sft", config, resume=True)
+        assert status(run) == "failed"
+        assert saved_steps(run) == [2]
+        assert verified_state(run / "checkpoints/step_2")
+
+        filler.unlink()
         ramet.run("sft", config, resume=True)
-        raise AssertionError("it fitted")
-    except ramet.RunError as error:
-        assert "could not be written" in str(error) and "No space left on device" in str(error), error
-    ForestTrainer.optim_step = step
-    assert status(run) == "failed" and saved(run) == ["step_2"] and verified_state(run / "checkpoints/step_2")
-    filler.unlink()
-    assert same_weights(ramet.run("sft", config, resume=True), whole) and losses(run) == losses(whole)
+        assert same_weights(run, undisturbed)
+        assert losses(run) == losses(undisturbed)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

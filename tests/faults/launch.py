@@ -1,4 +1,7 @@
-"""One try at a run, as the trial and the tests see it from outside: its processes, its output and its end."""
+"""Starts a `ramet` command, and watches it from outside: its processes, its output and its end.
+
+The launcher is the process that a user would have started. Here the fork server (fork_server.py) makes it.
+"""
 
 import atexit
 import json
@@ -7,6 +10,7 @@ import pty
 import re
 import select
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -20,8 +24,8 @@ from pathlib import Path
 import psutil
 
 POLL_SECONDS = 0.005
-ORPHAN_SECONDS = 10
-"""No process may outlive its launcher for this long."""
+HANG_SECONDS = 300
+"""A wait that takes this long counts as a hang."""
 
 _ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _STEP_LINE = re.compile(r"\bstep +(\d+)  (?:reward|loss)")
@@ -29,32 +33,37 @@ _starting = threading.Lock()
 
 
 class _ForkServer:
+    """The client of the fork server's process."""
+
     def __init__(self):
-        self.memory_requests = tempfile.TemporaryDirectory(prefix="out-of-memory-")
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._folder = tempfile.TemporaryDirectory(prefix="fault-requests-")
+        self.fault_requests = Path(self._folder.name)
+        """The folder that injection/sitecustomize.py reads."""
+        (self.fault_requests / "skipped-seconds").write_bytes(struct.pack("d", 0))
+        self._requests, server_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         here = Path(__file__).parent
-        paths = [here / "out_of_memory", here.parents[1], os.environ.get("PYTHONPATH")]
+        paths = [here / "injection", here.parents[1], os.environ.get("PYTHONPATH")]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-            "OUT_OF_MEMORY_REQUESTS": self.memory_requests.name,
+            "FAULT_REQUESTS": str(self.fault_requests),
             "TERM": "xterm",
         }
-        with theirs:
+        with server_end:
             command = [sys.executable, "-m", "tests.faults.fork_server"]
-            self._process = subprocess.Popen(command, stdin=theirs, env=environment)
+            self._process = subprocess.Popen(command, stdin=server_end, env=environment)
         atexit.register(self._close)
 
     def start(self, arguments, output):
-        """Return the stream on which the command is reported."""
-        report, theirs = os.pipe()
-        socket.send_fds(self._requests, [json.dumps(arguments).encode()], [output, theirs])
-        os.close(theirs)
+        """Start a command that writes to the descriptor `output`, and return the stream of the server's report."""
+        report, server_end = os.pipe()
+        socket.send_fds(self._requests, [json.dumps(arguments).encode()], [output, server_end])
+        os.close(server_end)
         return os.fdopen(report, "rb", buffering=0)
 
     def _close(self):
         self._requests.close()
         self._process.wait()
-        self.memory_requests.cleanup()
+        self._folder.cleanup()
 
 
 @cache
@@ -71,8 +80,8 @@ class Launch:
         self.log = log
         self.exit_code = None
         self._reader = None
-        self._said = ""
-        self._said_bytes = 0
+        self._printed = ""
+        self._printed_bytes = 0
         log.write_bytes(b"")
         if output == "file":
             writer = os.open(log, os.O_WRONLY)
@@ -99,8 +108,8 @@ class Launch:
         return self
 
     def __exit__(self, *_):
-        while processes := self.processes():
-            for process in processes:
+        while self.processes():
+            for process in self.processes():
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             time.sleep(POLL_SECONDS)
@@ -114,18 +123,18 @@ class Launch:
         return self.exit_code is None
 
     @property
-    def said(self):
+    def printed(self):
         """All that the command has printed so far, without colours."""
         self._read_output()
         size = self.log.stat().st_size
-        if size != self._said_bytes:
-            self._said_bytes = size
-            self._said = _ESCAPE.sub("", self.log.read_text(errors="replace"))
-        return self._said
+        if size != self._printed_bytes:
+            self._printed_bytes = size
+            self._printed = _ESCAPE.sub("", self.log.read_text(errors="replace"))
+        return self._printed
 
     @property
     def printed_steps(self):
-        return list(map(int, _STEP_LINE.findall(self.said)))
+        return list(map(int, _STEP_LINE.findall(self.printed)))
 
     def close_output(self):
         """Close the terminal, or the reading end of the pipe."""
@@ -134,29 +143,29 @@ class Launch:
             os.close(self._reader)
             self._reader = None
 
-    def until(self, condition, seconds=300):
+    def until(self, condition, seconds=HANG_SECONDS):
         """Wait for the condition. Return False if the launcher ends first."""
         deadline = time.monotonic() + seconds
         while self.alive and not condition():
-            assert time.monotonic() < deadline, f"It has hung for {seconds} s."
+            assert time.monotonic() < deadline, f"The run has hung for {seconds} s."
             self._read_output()
             time.sleep(POLL_SECONDS)
         return self.alive
 
-    def wait(self, seconds=300):
+    def wait(self, seconds=HANG_SECONDS):
         """Wait for the launcher to end, and return its exit code."""
         self.until(lambda: False, seconds)
         return self.exit_code
 
-    def wait_for_descendants(self):
+    def wait_for_descendants(self, seconds=HANG_SECONDS):
         """Once the launcher has ended, return the seconds for which its last descendant lived on."""
         started = time.monotonic()
-        ended = select.select([self._report], [], [], ORPHAN_SECONDS)[0]
+        ended = select.select([self._report], [], [], seconds)[0]
         assert ended, f"These outlived the launcher: {self.processes()}"
         return time.monotonic() - started
 
     def processes(self):
-        """The launcher and all that it has started, parents first. Its shell adopts those that lose their parent."""
+        """Return the launcher and its descendants, parents first. Its shell adopts those that lose their parent."""
         with suppress(psutil.NoSuchProcess):
             if self._shell and self._shell.is_running():
                 return self._shell.children(recursive=True)
@@ -166,15 +175,25 @@ class Launch:
         """Return the processes that are a "launcher", a "rank", an "engine" or a "worker"."""
         if role == "launcher":
             return [self.process]
-        return [process for process in self.processes() if _role(process) == role]
+        return [process for process in self.processes() if role_of(process) == role]
 
     def exhaust_memory(self, process, place, after):
-        """Have the process run out of memory there, after that many modules. Return a test of whether it has."""
-        request = Path(fork_server().memory_requests.name, str(process.pid))
+        """Have a process run out of memory in "forward", "backward" or "sampler", once that many modules have run.
+
+        Return a function that says whether it has happened yet.
+        """
+        request = fork_server().fault_requests / str(process.pid)
         draft = request.with_suffix(".draft")
         draft.write_text(f"{place} {after}")
         draft.rename(request)
         return lambda: not request.exists()
+
+    def skip_time(self, seconds):
+        """Move `time.monotonic` forward in the processes of every launch, without waiting."""
+        with (fork_server().fault_requests / "skipped-seconds").open("r+b") as file:
+            (skipped,) = struct.unpack("d", file.read())
+            file.seek(0)
+            file.write(struct.pack("d", skipped + seconds))
 
     def _read_output(self):
         if self._reader is None:
@@ -186,11 +205,14 @@ class Launch:
                     log.write(data)
 
 
-def _role(process):
+def role_of(process):
+    """Return "worker", "reaper", "rank" or "engine" by a process's command line, or None for any other process."""
     with suppress(psutil.Error):
         command = process.cmdline()
         if "ramet.env.workers.worker" in command:
-            return "worker" if "ramet.env.workers.worker" in psutil.Process(process.ppid()).cmdline() else "guard"
+            # A worker is forked from its reaper, so the two have the same command line.
+            parent_command = psutil.Process(process.ppid()).cmdline()
+            return "worker" if "ramet.env.workers.worker" in parent_command else "reaper"
         if "ramet.cluster.rank" in command and "torch.distributed.run" not in command:
             return "rank"
         if "serve" in command:

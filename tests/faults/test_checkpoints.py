@@ -1,4 +1,4 @@
-"""Saves that fail, checkpoints that are damaged, and the ways to resume."""
+"""A failed save or a damaged checkpoint never costs the checkpoint before it, and every way to resume works."""
 
 import errno
 import json
@@ -26,40 +26,32 @@ from ramet.runtime import async_session
 from ramet.sample.engine.core import Engine
 from ramet.train import checkpoint_writer
 from ramet.train.trainer import ForestTrainer
-from tests.runs import lines, rl_config, same_weights, source, status, steps
+from tests.runs import contents, lines, losses, rl_config, same_weights, saved_steps, sft_config, source, status, steps
 
 
-def sft_config(model, folder, name="run", **more):
-    data = {"type": "fake", "size": 40, "batch_size": 2, "seq_len": 20}
-    places = {"output_dir": str(folder), "run": {"name": name}, "model": {"name": str(model)}}
-    return places | {"data": data, "optim": {"lr": 1e-2}, "max_steps": 6, "ckpt": {"interval": 2}} | more
+def six_step_config(model, folder):
+    return sft_config(model, folder, max_steps=6, ckpt={"interval": 2})
 
 
 @pytest.fixture(scope="module")
-def whole(tiny_folder, tmp_path_factory):
-    """A run that nothing befell."""
-    return ramet.run("sft", sft_config(tiny_folder(), tmp_path_factory.mktemp("whole")))
+def undisturbed(tiny_folder, tmp_path_factory):
+    """Return a finished run without faults, for the others to be compared with."""
+    return ramet.run("sft", six_step_config(tiny_folder(), tmp_path_factory.mktemp("undisturbed")))
 
 
 @pytest.fixture
 def config(model_folder, tmp_path):
-    return sft_config(model_folder, tmp_path)
+    return six_step_config(model_folder, tmp_path)
 
 
 @pytest.fixture
-def run(whole, tmp_path):
-    return shutil.copytree(whole, tmp_path / "run")
-
-
-def saved(run):
-    return sorted(path.name for path in (run / "checkpoints").iterdir())
-
-
-def losses(run):
-    return [line["loss/mean"] for line in steps(run)]
+def run(undisturbed, tmp_path):
+    """Return a copy of the undisturbed run, in the place that `config` names."""
+    return shutil.copytree(undisturbed, tmp_path / "run")
 
 
 def fail_while(monkeypatch, failing, owner, name, error=errno.ENOSPC):
+    """Make `owner.name` raise that OS error whenever `failing` returns true for its arguments."""
     real = getattr(owner, name)
 
     def stand_in(*arguments, **options):
@@ -86,28 +78,37 @@ STAGES = {
 @pytest.mark.parametrize("error", [errno.ENOSPC, errno.EIO])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_failure_at_any_stage_leaves_the_previous_checkpoint_whole(
-    config, whole, tmp_path, monkeypatch, capsys, stage, error
+    config, undisturbed, tmp_path, monkeypatch, capsys, stage, error
 ):
-    config["ckpt"]["keep_last"], run = 1, tmp_path / "run"
+    config["ckpt"]["keep_last"] = 1
+    run = tmp_path / "run"
+
+    def is_after_the_first_checkpoint(first_argument, *_):
+        return (run / "checkpoints/step_2").exists() and "run.json" not in str(first_argument)
+
     with monkeypatch.context() as patch, pytest.raises(ramet.RunError) as raised:
-        fail_while(
-            patch,
-            lambda *_: (run / "checkpoints/step_2").exists() and "run.json" not in str(_[0]),
-            *STAGES[stage],
-            error,
-        )
+        fail_while(patch, is_after_the_first_checkpoint, *STAGES[stage], error)
         ramet.run("sft", config)
     assert f"step_6 could not be written: [Errno {error}] {os.strerror(error)}" in str(raised.value)
     assert "step_4 could not be written" in capsys.readouterr().out
-    assert status(run) == "failed" and saved(run) == ["step_2"]
-    assert same_weights(ramet.run("sft", config, resume=True), whole) and losses(run) == losses(whole)
+    assert status(run) == "failed"
+    assert saved_steps(run) == [2]
+    assert same_weights(ramet.run("sft", config, resume=True), undisturbed)
+    assert losses(run) == losses(undisturbed)
 
 
-def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config, whole, monkeypatch):
-    config["ckpt"], doomed = {"interval": 1}, {1, 2, 4, 5}
-    fail_while(monkeypatch, lambda folder: int(folder.name[5:]) in doomed, async_session, "new_draft_folder")
-    assert saved(run := ramet.run("sft", config)) == ["step_3", "step_6"] and same_weights(run, whole)
-    doomed.add(3)
+def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config, undisturbed, monkeypatch):
+    config["ckpt"] = {"interval": 1}
+    failing_steps = {1, 2, 4, 5}
+
+    def is_failing(folder):
+        return int(folder.name.removeprefix("step_")) in failing_steps
+
+    fail_while(monkeypatch, is_failing, async_session, "new_draft_folder")
+    run = ramet.run("sft", config)
+    assert saved_steps(run) == [3, 6]
+    assert same_weights(run, undisturbed)
+    failing_steps.add(3)
     with pytest.raises(ramet.RunError, match="step_3 could not be written"):
         ramet.run("sft", config, clean=True)
 
@@ -117,16 +118,17 @@ def test_a_sampler_that_crashes_loses_no_step(model_folder, tmp_path, monkeypatc
     monkeypatch.setattr(Engine, "step", lambda self: step(self) if self.version < 2 else 1 / 0)
     with pytest.raises(ramet.RunError, match="ZeroDivisionError"):
         ramet.run("rl", rl_config(model_folder, tmp_path, [source("letters", workers=0)]))
-    assert saved(tmp_path / "run") == ["step_2"]
+    assert saved_steps(tmp_path / "run") == [2]
 
 
 def test_of_several_resume_switches_the_last_counts():
     arguments = ["--resume", "20", "@", "rl.toml", "--resume"]
-    assert main._pop_resume_value(arguments) is True and arguments == ["--resume", "@", "rl.toml", "--resume"]
+    assert main._pop_resume_value(arguments) is True
+    assert arguments == ["--resume", "@", "rl.toml", "--resume"]
 
 
-@pytest.mark.parametrize("room", [2**40, 0])
-def test_training_goes_on_while_a_copy_is_written(config, whole, monkeypatch, room):
+@pytest.mark.parametrize("free_memory", [2**40, 0])
+def test_training_goes_on_while_a_copy_is_written(config, undisturbed, monkeypatch, free_memory):
     save = tensor_store.save
     optim_step = ForestTrainer.optim_step
     updates = []
@@ -148,10 +150,11 @@ def test_training_goes_on_while_a_copy_is_written(config, whole, monkeypatch, ro
 
     monkeypatch.setattr(tensor_store, "save", held_save)
     monkeypatch.setattr(ForestTrainer, "optim_step", counted_step)
-    monkeypatch.setattr(checkpoint_writer, "free_host_memory", lambda: room)
+    monkeypatch.setattr(checkpoint_writer, "free_host_memory", lambda: free_memory)
     run = ramet.run("sft", config)
-    assert updates_when_written == [4 if room else 2]
-    assert same_weights(ramet.run("sft", config, resume=2), whole) and losses(run) == losses(whole)
+    assert updates_when_written == [4 if free_memory else 2]
+    assert same_weights(ramet.run("sft", config, resume=2), undisturbed)
+    assert losses(run) == losses(undisturbed)
 
 
 @pytest.mark.skipif(bool(subprocess.run(["sh", "-c", "unshare -rm true"]).returncode), reason="cannot mount a disk")
@@ -160,24 +163,36 @@ def test_a_disk_that_really_fills_up(model_folder, tmp_path):
     subprocess.run(["unshare", "-rm", *program], check=True)
 
 
-def test_any_damage_is_named_and_the_checkpoint_before_is_offered(config, run, whole):
-    chance, last = random.Random(0), run / "checkpoints/step_6"
+def test_any_damage_is_named_and_the_checkpoint_before_is_offered(config, run, undisturbed):
+    rng = random.Random(0)
+    last = run / "checkpoints/step_6"
     for file in sorted(file for file in last.rglob("*") if file.is_file()):
         content = file.read_bytes()
-        place = chance.choice([place for place, byte in enumerate(content) if chr(byte).isdigit()] or [0])
-        for damaged in (None, content[:-2], content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]):
-            file.unlink() if damaged is None else file.write_bytes(damaged)
+        # A changed digit leaves a JSON file valid, so that only its checksum can tell.
+        digit_positions = [position for position, byte in enumerate(content) if chr(byte).isdigit()]
+        one_bit_flipped = bytearray(content)
+        one_bit_flipped[rng.choice(digit_positions or [0])] ^= 1
+        for damaged in (None, content[:-2], one_bit_flipped):
+            if damaged is None:
+                file.unlink()
+            else:
+                file.write_bytes(damaged)
             with pytest.raises(ramet.UserError, match=rf"(?s)step_6 is damaged: \S*{file.name} .*--resume 4"):
                 verified_state(last)
         file.write_bytes(content)
-    (tensors := last / "tensors/__0_0.distcp").write_bytes(tensors.read_bytes()[::-1])
+
+    tensors = last / "tensors/__0_0.distcp"
+    tensors.write_bytes(tensors.read_bytes()[::-1])
     for attempt in ({}, {"run": {"name": "other"}, "model": {"name": str(last)}}):
         with pytest.raises(ramet.UserError, match="step_6 is damaged"):
             ramet.run("sft", config | attempt, resume=True)
-    assert status(run) == "done" and same_weights(ramet.run("sft", config, resume=4), whole)
+    assert status(run) == "done"
+    assert same_weights(ramet.run("sft", config, resume=4), undisturbed)
 
 
-class Planted:
+class CodeInAPickle:
+    """An object that creates a folder when it is unpickled."""
+
     def __init__(self, marker):
         self.marker = marker
 
@@ -187,7 +202,8 @@ class Planted:
 
 @pytest.mark.parametrize("where", [".metadata", "__0_0.distcp"])
 def test_loading_unpickles_nothing_but_what_a_checkpoint_needs(tmp_path, monkeypatch, where):
-    planted, weights = Planted(str(tmp_path / "ran")), {"weight": torch.ones(2)}
+    planted = CodeInAPickle(str(tmp_path / "ran"))
+    weights = {"weight": torch.ones(2)}
     with monkeypatch.context() as patch:
         save = torch.save
         patch.setattr(torch, "save", lambda tensor, stream: save(planted, stream))
@@ -199,38 +215,45 @@ def test_loading_unpickles_nothing_but_what_a_checkpoint_needs(tmp_path, monkeyp
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_resume_from_an_earlier_step_keeps_the_later_checkpoints_aside(config, run, whole):
+def test_a_resume_from_an_earlier_step_keeps_the_later_checkpoints_aside(config, run, undisturbed):
     with pytest.raises(ramet.UserError, match=r"no checkpoint at step 3. It has: \[2, 4, 6\]"):
         ramet.run("sft", config, resume=3)
     ramet.run("sft", config | {"max_steps": 3, "optim": {"lr": 1e-3}}, resume=2)
-    assert saved(run) == ["step_2", "step_3"] and [line["optim/lr"] for line in steps(run)] == [1e-2, 1e-2, 1e-3]
+    assert saved_steps(run) == [2, 3]
+    assert [line["optim/lr"] for line in steps(run)] == [1e-2, 1e-2, 1e-3]
     (aside,) = run.glob("superseded/*/step_4")
     again = ramet.run("sft", config | {"run": {"name": "again"}}, resume=aside)
-    assert same_weights(again, whole) and losses(again) == losses(whole)[4:]
+    assert same_weights(again, undisturbed)
+    assert losses(again) == losses(undisturbed)[4:]
 
 
-def test_a_refused_resume_puts_the_later_checkpoints_back(model_folder, tmp_path):
-    (rows := tmp_path / "rows.jsonl").write_text('{"text": "some text"}\n' * 20)
-    config = sft_config(model_folder, tmp_path, data={"name": str(rows), "batch_size": 2, "seq_len": 20})
+def test_a_refused_resume_puts_the_later_checkpoints_back(config, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"text": "some text"}\n' * 20)
+    config["data"] = {"name": str(rows), "batch_size": 2, "seq_len": 20}
     run = ramet.run("sft", config)
     rows.write_text('{"text": "other text"}\n' * 20)
     with pytest.raises(ramet.UserError, match="has changed"):
         ramet.run("sft", config, resume=2)
-    assert saved(run) == ["step_2", "step_4", "step_6"] and status(run) == "done"
+    assert saved_steps(run) == [2, 4, 6]
+    assert status(run) == "done"
 
 
-def test_a_resume_from_another_run_takes_its_history_and_leaves_it_alone(config, whole, tmp_path):
-    before = {file: file.read_bytes() for file in whole.rglob("*") if file.is_file()}
-    (file := tmp_path / "sft.json").write_text(json.dumps(config))
-    for flags in (["--max_steps", "4"], []):  # the second time, it must not go back to step 2
-        main._dispatch(["sft", "--resume", str(whole / "checkpoints/step_2"), "@", str(file), *flags])
+def test_a_resume_from_another_run_takes_its_history_and_leaves_it_alone(config, undisturbed, tmp_path):
+    before = contents(undisturbed)
+    file = tmp_path / "sft.json"
+    file.write_text(json.dumps(config))
+    for flags in (["--max_steps", "4"], []):  # The second time, the run must not go back to step 2.
+        main._dispatch(["sft", "--resume", str(undisturbed / "checkpoints/step_2"), "@", str(file), *flags])
     run = tmp_path / "run"
-    assert same_weights(run, whole) and losses(run) == losses(whole) and not list(run.glob("logs/*rewound*"))
-    assert lines(run, "metrics")[:2] == lines(whole, "metrics")[:2]
-    assert before == {file: file.read_bytes() for file in whole.rglob("*") if file.is_file()}
+    assert same_weights(run, undisturbed)
+    assert losses(run) == losses(undisturbed)
+    assert not list(run.glob("logs/*rewound*"))
+    assert lines(run, "metrics")[:2] == lines(undisturbed, "metrics")[:2]
+    assert before == contents(undisturbed)
     refusals = {
-        "checkpoints of its own": (config, whole / "checkpoints/step_4"),
-        "seed: 0 -> 1": (config | {"seed": 1, "run": {"name": "new"}}, whole),
+        "checkpoints of its own": (config, undisturbed / "checkpoints/step_4"),
+        "seed: 0 -> 1": (config | {"seed": 1, "run": {"name": "new"}}, undisturbed),
         "is none of them": (config | {"run": {"name": "new"}}, tmp_path),
     }
     for cause, (refused, origin) in refusals.items():

@@ -1,4 +1,7 @@
-"""Run directories of format 1, which every later version must resume, export and show. Never write them anew."""
+"""Every later version of ramet must resume, export and show the run directories of format 1.
+
+The runs in tests/fixtures/format-1 were written by the version of their day. Never write them anew.
+"""
 
 import json
 import shutil
@@ -20,8 +23,9 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
-    """Their configs name the model, the rows and the environment from the folder above."""
-    monkeypatch.chdir(copy := shutil.copytree(FIXTURE, tmp_path / "copy"))
+    """Return a copy of the runs, and work in its parent, from where their configs name the model and the data."""
+    copy = shutil.copytree(FIXTURE, tmp_path / "copy")
+    monkeypatch.chdir(copy)
     monkeypatch.syspath_prepend(copy)
     return copy / "runs"
 
@@ -31,10 +35,11 @@ def resume(run, resume=True, **changes):
     return ramet.run(run.name, config, resume=resume)
 
 
-def test_rl_goes_on_with_the_tasks_that_it_owes(runs):
+def test_rl_goes_on_with_the_tasks_that_it_has_not_trained(runs):
     before = lines(runs / "rl", "episodes")
     run = resume(runs / "rl", max_steps=4)
-    assert lines(run, "episodes")[: len(before)] == before and [line["step"] for line in steps(run)] == [1, 2, 3, 4]
+    assert lines(run, "episodes")[: len(before)] == before
+    assert [line["step"] for line in steps(run)] == [1, 2, 3, 4]
     assert [episode["task_id"] for episode in lines(run, "episodes", kind="train")] == sorted([*range(8)] * 2)
     env = load_dict(RLConfig, json.loads((run / "config.json").read_text())).orchestrator.train.source[0].env
     assert (env.timeout.rollout, env.budget.calls, env.budget.tokens, env.budget.overflows) == (None,) * 4
@@ -43,35 +48,39 @@ def test_rl_goes_on_with_the_tasks_that_it_owes(runs):
 def test_sft_takes_the_same_steps_again_with_its_optimizer_state(runs):
     before = [(line["loss/mean"], line["optim/grad_norm"]) for line in steps(runs / "sft")]
     after = [(line["loss/mean"], line["optim/grad_norm"]) for line in steps(resume(runs / "sft", 2))]
-    assert len(after) == 4 and after == [pytest.approx(pair, rel=1e-4) for pair in before]
+    assert len(after) == 4
+    assert after == [pytest.approx(pair, rel=1e-4) for pair in before]
 
 
 def test_an_eval_keeps_its_episodes(runs):
     before = lines(runs / "eval", "episodes")
     after = lines(resume(runs / "eval", group_size=2), "episodes")
-    assert after[:4] == before and len(after) == 8
+    assert after[:4] == before
+    assert len(after) == 8
 
 
 @pytest.mark.parametrize("kind", ["rl", "sft"])
 def test_a_checkpoint_exports_as_the_model_of_its_day(runs, tmp_path, kind):
     export.main([str(runs / kind), str(tmp_path / "exported")])
-    then, now = (tiny.hf_model(folder).state_dict() for folder in (runs / kind / "model", tmp_path / "exported"))
-    assert then.keys() == now.keys() and all(then[name].equal(now[name]) for name in then)
+    then = tiny.hf_model(runs / kind / "model").state_dict()
+    now = tiny.hf_model(tmp_path / "exported").state_dict()
+    assert then.keys() == now.keys()
+    assert all(then[name].equal(now[name]) for name in then)
 
 
 def test_the_dashboard_shows_them(runs):
     client = TestClient(dashboard_app(runs, hosts=None))
-    assert {run["name"]: run["status"] for run in client.get("/api/runs").json()["runs"]} == dict.fromkeys(
-        ["rl", "sft", "eval"], "done"
-    )
+    statuses = {run["name"]: run["status"] for run in client.get("/api/runs").json()["runs"]}
+    assert statuses == {"rl": "done", "sft": "done", "eval": "done"}
     losses = client.get("/api/series?run=sft&key=loss/mean").json()["loss/mean"]["y"]
     assert losses == [line["loss/mean"] for line in steps(runs / "sft")]
     for episode in lines(runs / "rl", "episodes"):
         assert client.get(f"/api/episode?run=rl&id={episode['id']}").json()["episode"] == episode
-    rounded = {"parse_float": lambda text: round(float(text), 10)}  # an interval's last bits depend on the processor
+    # An interval's last bits depend on the processor.
+    rounded = {"parse_float": lambda text: round(float(text), 10)}
     stored = json.loads((runs / "eval/summary.json").read_text(), **rounded)
     shown = client.get("/api/run?run=eval").json(**rounded)["scores"]["tasks"]
-    del stored["tasks"]["interval"]  # it was Student's, and the dashboard computes today's from the episodes
+    del stored["tasks"]["interval"]  # Format 1 stored Student's interval, and the dashboard computes its own.
     assert {key: shown[key] for key in stored["tasks"]} == stored["tasks"]
 
 

@@ -1,4 +1,4 @@
-"""What ramet removes from a run directory, and when."""
+"""`--clean`, a resume and the pruning of checkpoints remove only what ramet wrote, and only once that is safe."""
 
 import json
 import shutil
@@ -7,32 +7,20 @@ import pytest
 
 import ramet
 from ramet.rundir import cleanup
-from tests.runs import lines, rl_config, source, status, steps
+from tests.runs import contents, lines, rl_config, saved_steps, sft_config, source, status, steps
 
 USERS_FILES = ("notes.md", "model/README.md", "model/gguf/model.gguf", "logs/mine.log", "plots/loss.png")
 
 
-def sft_config(model, folder, **more):
-    data = {"type": "fake", "size": 40, "batch_size": 2, "seq_len": 20}
-    return {"output_dir": str(folder), "run": {"name": "run"}, "model": {"name": str(model)}, "data": data} | more
-
-
-def annotate(run, names=USERS_FILES):
+def add_users_files(run, names=USERS_FILES):
     for name in names:
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text(f"my {name}")
 
 
-def contents(run):
-    return {str(file.relative_to(run)): file.read_bytes() for file in run.rglob("*") if file.is_file()}
-
-
-def saved(run):
-    return sorted(int(path.name.removeprefix("step_")) for path in (run / "checkpoints").iterdir())
-
-
 def test_a_clean_run_that_cannot_take_a_step_leaves_the_earlier_one_as_it_was(model_folder, tmp_path):
-    annotate(run := ramet.run("rl", rl_config(model_folder, tmp_path, max_steps=1)))
+    run = ramet.run("rl", rl_config(model_folder, tmp_path, max_steps=1))
+    add_users_files(run)
     before = contents(run)
     with pytest.raises((ramet.UserError, ramet.RunError), match=r"The earlier run in .* is as it was"):
         ramet.run("rl", rl_config(model_folder, tmp_path, [source("broken", workers=0)]), clean=True)
@@ -42,27 +30,31 @@ def test_a_clean_run_that_cannot_take_a_step_leaves_the_earlier_one_as_it_was(mo
 
 def test_clean_and_resume_remove_only_what_ramet_wrote(model_folder, tmp_path):
     run = ramet.run("sft", sft_config(model_folder, tmp_path, max_steps=3))
-    annotate(run, [*USERS_FILES, "checkpoints/step_3/why.txt"])
+    add_users_files(run, [*USERS_FILES, "checkpoints/step_3/why.txt"])
     weights = (run / "model/model.safetensors").read_bytes()
     ramet.run("sft", sft_config(model_folder, tmp_path, max_steps=4), resume=True)
     assert (run / "model/model.safetensors").read_bytes() != weights
     assert [(run / name).read_text() for name in USERS_FILES] == [f"my {name}" for name in USERS_FILES]
 
     ramet.run("sft", sft_config(model_folder, tmp_path, max_steps=2), clean=True)
-    assert (saved(run), len(steps(run)), json.loads((run / "run.json").read_text())["attempt"]) == ([2], 2, 1)
+    assert saved_steps(run) == [2]
+    assert len(steps(run)) == 2
+    assert json.loads((run / "run.json").read_text())["attempt"] == 1
     mine = {name for name, data in contents(run).items() if data.startswith(b"my ")}
     assert mine == {*USERS_FILES, "superseded/checkpoints/step_3/why.txt"}
-    assert not (run / "replaced").exists() and not list(run.glob("logs/attempt-2*"))
+    assert not (run / "replaced").exists()
+    assert not list(run.glob("logs/attempt-2*"))
 
 
 def test_files_and_copies_under_names_like_ramets_own_are_kept(model_folder, tmp_path):
     config = sft_config(model_folder, tmp_path, max_steps=1, monitors={"tensorboard": {}})
     run = ramet.run("sft", config)
     mine = ("weights/mine.gguf", "tensorboard/loss.png", "job.sh", "summary.json")
-    annotate(run, mine)
+    add_users_files(run, mine)
     shutil.copytree(run / "checkpoints/step_1", run / "checkpoints/step_1-best")
     shutil.copytree(run / "model", run / "exports/step_1-patched")
-    best, patched = contents(run / "checkpoints/step_1-best"), contents(run / "exports/step_1-patched")
+    best = contents(run / "checkpoints/step_1-best")
+    patched = contents(run / "exports/step_1-patched")
     shutil.copytree(run / "model", run / "weights/version_1")
     cleanup.remove_weight_updates(run / "weights")
     assert not (run / "weights/version_1").exists()
@@ -78,7 +70,8 @@ def test_files_and_copies_under_names_like_ramets_own_are_kept(model_folder, tmp
 
 def test_a_run_that_a_kill_left_aside_outlasts_another_failed_start(model_folder, tmp_path):
     config = sft_config(model_folder, tmp_path, max_steps=1)
-    metrics = lines(run := ramet.run("sft", config), "metrics")
+    run = ramet.run("sft", config)
+    metrics = lines(run, "metrics")
     cleanup.set_run_aside(run)
     with pytest.raises(ramet.UserError, match="no such file"):
         ramet.run("sft", config | {"data": {"name": str(tmp_path / "absent.jsonl")}}, clean=True)
@@ -98,4 +91,4 @@ def test_a_run_that_a_kill_left_aside_outlasts_another_failed_start(model_folder
 )
 def test_only_the_last_few_timed_checkpoints_are_kept(model_folder, tmp_path, ckpt, kept):
     config = sft_config(model_folder, tmp_path, max_steps=9, ckpt=ckpt | {"interval_minutes": 1e-12})
-    assert saved(ramet.run("sft", config)) == kept
+    assert saved_steps(ramet.run("sft", config)) == kept

@@ -1,4 +1,4 @@
-"""Disturbs runs with seeded faults, resumes them, and checks that nothing is lost.
+"""The fault trial: it injects seeded faults into runs, resumes the runs, and checks that nothing is lost.
 
 python -m tests.faults.trial [--faults 300] [--seed 0]
 """
@@ -20,17 +20,17 @@ from pathlib import Path
 import torch
 
 from tests import tiny
+from tests.faults.faulted_run import FAULT_KINDS, MOMENTS, Fault, run_with_faults, undisturbed
 from tests.faults.launch import fork_server
 from tests.faults.scenarios import SCENARIOS, Scenario
-from tests.faults.struck_run import KINDS, MOMENTS, Fault, StruckRun, undisturbed
 
 FAULTS_IN_A_RUN = 18
 RUNS_FOR_EACH_CORE = 4
-"""Only one of them has the core. The others are suspended, or wait for it."""
+"""Only one of these runs has the core. The others are suspended, or wait for it."""
 
 
 @dataclass
-class Batch:
+class PlannedRun:
     """The faults that are planned for one run."""
 
     name: str
@@ -42,28 +42,31 @@ class Batch:
 
 def plan(total, seed):
     """Share out the faults. A scenario gets every kind that applies to it before it gets any kind again."""
-    batches = []
+    runs = []
     shares = 0
     for scenario in SCENARIOS.values():
         count = total * (shares + scenario.share) // 100 - total * shares // 100
         shares += scenario.share
         if not count:
             continue
-        chance = random.Random(f"{seed} {scenario.name}")
-        kinds = [name for name, kind in KINDS.items() if kind.role in scenario.roles]
+        rng = random.Random(f"{seed} {scenario.name}")
+        kinds = [name for name, kind in FAULT_KINDS.items() if kind.role in scenario.roles]
         # Only a kill can strike between any two instructions, so each round has the kills again.
         kills = [name for name in kinds if name.startswith("kill")]
         names = []
         while len(names) < count:
-            names += chance.sample(kinds, len(kinds)) + chance.sample(kills, len(kills))
-        faults = [Fault(name, chance.choice(MOMENTS)) for name in chance.sample(names[:count], count)]
-        runs = math.ceil(count / FAULTS_IN_A_RUN)
-        length = scenario.length_for(math.ceil(count / runs))
-        batches += [Batch(f"{scenario.name}-{n + 1}", scenario, faults[n::runs], length) for n in range(runs)]
-    return batches
+            names += rng.sample(kinds, len(kinds)) + rng.sample(kills, len(kills))
+        faults = [Fault(name, rng.choice(MOMENTS)) for name in rng.sample(names[:count], count)]
+        run_count = math.ceil(count / FAULTS_IN_A_RUN)
+        length = scenario.length_for(math.ceil(count / run_count))
+        for index in range(run_count):
+            runs.append(PlannedRun(f"{scenario.name}-{index + 1}", scenario, faults[index::run_count], length))
+    return runs
 
 
 class Trial:
+    """Carries out planned runs side by side, with at most one at work for each core."""
+
     def __init__(self, seed, cores):
         self.folder = Path(tempfile.mkdtemp(prefix="faults-"))
         self._seed = seed
@@ -71,33 +74,32 @@ class Trial:
         self._cores = threading.Semaphore(cores)
         self._model = tiny.save(self.folder / "model")
 
-    def run(self, batches):
-        references = [self._reference(batch) for batch in batches]
+    def run(self, runs):
+        references = [self._reference(planned) for planned in runs]
         with ThreadPoolExecutor(self._threads) as threads:
-            list(threads.map(self._run_batch, batches, references))
+            list(threads.map(self._run_one, runs, references))
 
-    def _reference(self, batch):
-        if batch.scenario.exact:
-            return undisturbed(batch.scenario.name, self._model, self.folder, batch.length)
+    def _reference(self, planned):
+        if planned.scenario.exact:
+            return undisturbed(planned.scenario.name, self._model, self.folder, planned.length)
         return None
 
-    def _run_batch(self, batch, reference):
-        """Faults for which a run ended too soon get another run."""
-        chance = random.Random(f"{self._seed} {batch.name}")
-        faults = batch.faults
-        folder = self.folder / batch.name
+    def _run_one(self, planned, reference):
+        rng = random.Random(f"{self._seed} {planned.name}")
         with self._cores:
             started = time.monotonic()
-            while faults:
-                run = StruckRun(batch.scenario, faults, self._model, folder, batch.length, chance, self._core_lent)
-                run.survive(reference)
-                batch.longest_orphan = max(batch.longest_orphan, run.longest_orphan)
-                late = [fault for fault in faults if not (fault.landed or fault.failure)]
-                if late == faults:
-                    late.pop(0).failure = f"It never struck. ({folder})"
-                faults = late
-                folder /= "again"
-        print(f"{batch.name}: {_score(batch.faults)}, in {time.monotonic() - started:.0f} s", flush=True)
+            planned.longest_orphan = run_with_faults(
+                planned.scenario,
+                planned.faults,
+                self._model,
+                self.folder / planned.name,
+                planned.length,
+                rng,
+                reference,
+                real_time=True,
+                idle=self._core_lent,
+            )
+        print(f"{planned.name}: {_survived(planned.faults)}, in {time.monotonic() - started:.0f} s", flush=True)
 
     @contextmanager
     def _core_lent(self):
@@ -108,33 +110,41 @@ class Trial:
             self._cores.acquire()
 
 
-def _score(faults):
+def _survived(faults):
     return f"{sum(not fault.failure for fault in faults)} of {len(faults)}" if faults else ""
 
 
-def report(batches, seed):
-    faults = {}
-    for batch in batches:
-        faults.setdefault(batch.scenario.name, []).extend(batch.faults)
-    faults["all"] = [fault for batch in batches for fault in batch.faults]
-    rows = [["Fault", *faults]]
-    for kind in KINDS:
-        rows.append([kind, *(_score([fault for fault in own if fault.name == kind]) for own in faults.values())])
-    rows.append(["all", *map(_score, faults.values())])
+def print_table(runs):
+    """Print a Markdown table of how many faults were survived, by kind of fault and by scenario."""
+    columns = {}
+    for planned in runs:
+        columns.setdefault(planned.scenario.name, []).extend(planned.faults)
+    columns["all"] = [fault for planned in runs for fault in planned.faults]
+
+    rows = [["Fault", *columns]]
+    for kind in FAULT_KINDS:
+        cells = [_survived([fault for fault in faults if fault.name == kind]) for faults in columns.values()]
+        rows.append([kind, *cells])
+    rows.append(["all", *map(_survived, columns.values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    print()
     for row in rows:
         print("|", " | ".join(map(str.ljust, row, widths)), "|")
+
+
+def report(runs, seed):
     print()
-    for batch in batches:
-        for fault in batch.faults:
+    print_table(runs)
+    print()
+    faults = [fault for planned in runs for fault in planned.faults]
+    for planned in runs:
+        for fault in planned.faults:
             if fault.failure:
-                print(f"FAILED with seed {seed} in the run {batch.name}: {fault.name}. {fault.failure}")
-    moments = Counter(fault.moment for fault in faults["all"] if fault.landed)
+                print(f"FAILED with seed {seed} in the run {planned.name}: {fault.name}. {fault.failure}")
+    moments = Counter(fault.moment for fault in faults if fault.injected)
     print("Moments:", ", ".join(f"{moment} {count}" for moment, count in moments.most_common()))
-    print(f"No process outlived its launcher by more than {max(batch.longest_orphan for batch in batches):.1f} s.")
-    print(f"{_score(faults['all'])} faults ended with nothing lost.")
+    print(f"No process outlived its launcher by more than {max(planned.longest_orphan for planned in runs):.1f} s.")
+    print(f"{_survived(faults)} faults ended with nothing lost.")
 
 
 def main():
@@ -144,10 +154,10 @@ def main():
     parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)), help="runs that work at a time")
     parser.add_argument("--only", nargs="+", metavar="RUN", help="repeat these runs of the trial, such as sft-2")
     options = parser.parse_args()
-    batches = plan(options.faults, options.seed)
-    chosen = [batch for batch in batches if not options.only or batch.name in options.only]
+    runs = plan(options.faults, options.seed)
+    chosen = [planned for planned in runs if not options.only or planned.name in options.only]
     if not chosen:
-        parser.error(f"There is nothing to run. The trial's runs are: {[batch.name for batch in batches]}")
+        parser.error(f"There is nothing to run. The trial's runs are: {[planned.name for planned in runs]}")
     started = time.monotonic()
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -157,7 +167,7 @@ def main():
     trial.run(chosen)
     report(chosen, options.seed)
     print(f"It took {(time.monotonic() - started) / 60:.1f} minutes.")
-    sys.exit(any(fault.failure for batch in chosen for fault in batch.faults))
+    sys.exit(any(fault.failure for planned in chosen for fault in planned.faults))
 
 
 if __name__ == "__main__":

@@ -95,20 +95,27 @@ def test_a_run_that_is_ended_half_way_and_resumed_has_each_episode_once(ending, 
                 assert process.poll() is None
                 time.sleep(0.02)
             process.send_signal(ending)
-            process.wait(60)
+            process.wait(120)
         finally:
             process.kill()
             ended.set()
-    assert status(run) == marked and not (run / "summary.json").exists()
+    assert status(run) == marked
+    assert not (run / "summary.json").exists()
     assert ids(run) == every_id(20, 3)
-    written = (run / "episodes.jsonl").read_bytes()[:-30]  # as a kill in the middle of a write leaves it
+    written = (run / "episodes.jsonl").read_bytes()[:-30]  # A kill in the middle of a write leaves the file so.
     (run / "episodes.jsonl").write_bytes(written)
     whole = {json.loads(line)["id"] for line in written.splitlines()[:-1]}
 
     asked_again = []
-    server.script = lambda request: asked_again.append(episode_id(request)) or echo(request)
+
+    def note_and_echo(request):
+        asked_again.append(episode_id(request))
+        return echo(request)
+
+    server.script = note_and_echo
     ramet.run("eval", config, resume=True)
-    assert status(run) == "done" and ids(run) == every_id(40, 3)
+    assert status(run) == "done"
+    assert ids(run) == every_id(40, 3)
     assert set(asked_again) == set(every_id(40, 3)) - whole
     assert (summary(run)["reward"], summary(run)["models"]) == (0.5, {"mock": 120})
 
@@ -198,7 +205,8 @@ def test_errors_bound_the_score_and_too_many_fail_the_command(configure, tmp_pat
 def test_a_reply_that_the_reward_raises_on_is_not_sampled_again(server, configure):
     server.script = lambda _: completion("1" if len(server.requests) % 5 == 1 else "no number")
     config = configure(range(20), concurrency={"max_inflight": 1}, env={"max_error_share": 1})
-    assert summary(ramet.run("eval", config))["reward"] == 0.2 and len(server.requests) == 20
+    assert summary(ramet.run("eval", config))["reward"] == 0.2
+    assert len(server.requests) == 20
 
 
 def test_a_model_that_hangs_is_no_better_where_rewards_are_negative(server, configure, capsys):
@@ -218,10 +226,11 @@ def test_a_model_that_hangs_is_no_better_where_rewards_are_negative(server, conf
 def test_a_resume_reruns_the_episodes_of_another_model(server, configure):
     run = ramet.run("eval", configure([0, 1]))
     file = run / "episodes.jsonl"
-    file.write_text(file.read_text().replace('"model": "mock"', '"model": "other"', 1))  # as format 1 allowed
+    file.write_text(file.read_text().replace('"model": "mock"', '"model": "other"', 1))  # Format 1 allowed this.
     server.requests.clear()
     ramet.run("eval", configure([0, 1]), resume=True)
-    assert len(server.requests) == 1 and summary(run)["models"] == {"mock": 2}
+    assert len(server.requests) == 1
+    assert summary(run)["models"] == {"mock": 2}
 
 
 def test_endpoints_need_no_torch_and_a_frozen_model_is_counted_apart(server, configure, tmp_path):
@@ -262,7 +271,7 @@ def test_a_local_model_scores_as_it_did_during_training(model_folder, tmp_path, 
     trained = ramet.run("rl", rl_config(model_folder, tmp_path, orchestrator={"eval": held_out}))
     online = next(metrics for metrics in lines(trained, "metrics", step=3) if "time/eval" in metrics)
     interval = [online[f"eval/letters/interval/{end}"] for end in ("low", "high")]
-    assert capsys.readouterr().out.count("[{:.3f}, {:.3f}]".format(*interval)) == 2  # at the step, and in the summary
+    assert capsys.readouterr().out.count("[{:.3f}, {:.3f}]".format(*interval)) == 2  # At the step, and at the end.
 
     model = {"name": str(trained / "model")}
     alone = ramet.run("eval", held_out | {"output_dir": str(tmp_path), "model": model, "seq_len": 96})

@@ -4,7 +4,7 @@ import pytest
 
 import ramet
 from tests import tiny
-from tests.runs import lines, source
+from tests.runs import contents, lines, source
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def config(tmp_path):
 
 def test_each_change_is_named_and_nothing_is_touched(config, model_folder, tmp_path):
     run = ramet.run("eval", config)
-    before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
+    before = contents(run)
     changes = {
         r"model\.name: ": {"model": {"name": str(model_folder)}},
         r"letters\.sampling\.temperature: .* -> 0": {"sampling": config["sampling"] | {"temperature": 0}},
@@ -35,7 +35,7 @@ def test_each_change_is_named_and_nothing_is_touched(config, model_folder, tmp_p
     tiny.save(tmp_path / "model", seed=1)
     with pytest.raises(ramet.UserError, match=r"the files of the model .* are no longer the same"):
         ramet.run("eval", config, resume=True)
-    assert {file: file.read_bytes() for file in run.rglob("*") if file.is_file()} == before
+    assert contents(run) == before
 
     tiny.save(tmp_path / "model")
     ramet.run("eval", config | {"group_size": 2, "concurrency": {"max_inflight": 1}}, resume=True)

@@ -7,18 +7,12 @@ import pytest
 import ramet
 from ramet.checkpoint.folder import list_checkpoints
 from ramet.train import trainer
-from tests.runs import rl_config, source, status, steps
+from tests.runs import rl_config, sft_config, source, status, steps
 
 
 @pytest.fixture
 def config(model_folder, tmp_path):
-    return {
-        "output_dir": str(tmp_path),
-        "run": {"name": "run"},
-        "model": {"name": str(model_folder)},
-        "data": {"type": "fake", "size": 40, "batch_size": 2, "seq_len": 20},
-        "max_steps": 12,
-    }
+    return sft_config(model_folder, tmp_path, max_steps=12)
 
 
 async def test_the_callback_gets_each_step_as_it_is_recorded_even_in_a_notebook(model_folder, tmp_path):

@@ -1,4 +1,4 @@
-"""Whole SFT runs on a tiny model."""
+"""`ramet sft` on a tiny model: it computes what `transformers` does, it resumes, and it reports what it left out."""
 
 import json
 
@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import ramet
 from tests import tiny
-from tests.runs import lines, same_weights, source, steps
+from tests.runs import lines, losses, metric_history, same_weights, source, steps
 
 SYSTEM = {"role": "system", "content": "A system prompt that every row shares."}
 
@@ -35,9 +35,11 @@ def config(model_folder, tmp_path):
     }
 
 
-def stock_loss(model, numbers):
-    """As transformers computes it, on a padded batch whose labels are each reply and its end token."""
-    tokenizer, rows, labels = tiny.tokenizer(), [], []
+def hf_loss(model, numbers):
+    """Return the loss that `transformers` gives a padded batch, whose labels are each reply and its end token."""
+    tokenizer = tiny.tokenizer()
+    rows = []
+    labels = []
     for messages in map(conversation, numbers):
         prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
         reply = [*tokenizer.encode(messages[-1]["content"]), tiny.END]
@@ -47,10 +49,13 @@ def stock_loss(model, numbers):
     return model(torch.tensor(rows), labels=torch.tensor(labels)).loss
 
 
-def test_the_first_loss_and_norm_are_the_stock_models(config, model_folder, capsys):
-    run, reference = ramet.run("sft", config), tiny.hf_model(model_folder)
-    (loss := stock_loss(reference, range(4))).backward()
-    norm, first = torch.nn.utils.get_total_norm([weight.grad for weight in reference.parameters()]), steps(run)[0]
+def test_the_first_loss_and_norm_are_those_of_the_hf_model(config, model_folder, capsys):
+    run = ramet.run("sft", config)
+    reference = tiny.hf_model(model_folder)
+    loss = hf_loss(reference, range(4))
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in reference.parameters()])
+    first = steps(run)[0]
     assert (first["loss/mean"], first["optim/grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
     assert first["tokens/computed"] < 0.6 * first["tokens/flat"], "the system prompt is computed once"
     assert [metrics["data/read"] for metrics in steps(run)] == [4, 4, 2]
@@ -64,9 +69,10 @@ def test_validation_and_evaluation_measure_the_current_weights_and_change_nothin
     held_out = {"interval": 5, "sampling": {"max_completion_tokens": 4}, "source": [source("letters", count=3)]}
     run = ramet.run("sft", config | {"run": {"name": "measured"}, "val": val, "eval": held_out})
     assert same_weights(plain, run)
-    losses = {metrics["step"]: metrics["val/loss"] for metrics in lines(run, "metrics") if "val/loss" in metrics}
+    val_losses = dict(metric_history(run, "val/loss"))
     trained = tiny.hf_model(run / "model")
-    assert list(losses) == [0, 4, 8] and losses[8] == pytest.approx(stock_loss(trained, [11]).item(), rel=1e-5)
+    assert list(val_losses) == [0, 4, 8]
+    assert val_losses[8] == pytest.approx(hf_loss(trained, [11]).item(), rel=1e-5)
     episode = lines(run, "episodes", step=8)[0]
     prompt = tiny.tokenizer().apply_chat_template(episode["messages"][:1], add_generation_prompt=True)["input_ids"]
     expected = tiny.hf_logprobs(trained, prompt + episode["turns"][0]["token_ids"])[len(prompt) - 1 :]
@@ -78,20 +84,28 @@ def test_validation_and_evaluation_measure_the_current_weights_and_change_nothin
     [{}, {"optim": {"type": "muon", "lr": 1e-2}, "scheduler": {"type": "cosine", "warmup_steps": 2}}, "lora"],
 )
 def test_resumed_equals_uninterrupted(config, variant):
-    config |= {"model": config["model"] | {"lora": {"rank": 2}}} if variant == "lora" else variant
+    if variant == "lora":
+        config["model"]["lora"] = {"rank": 2}
+    else:
+        config |= variant
     config |= {"epochs": 2, "ckpt": {"interval": 2}, "data": config["data"] | {"shuffle": True}}
-    whole = ramet.run("sft", config)
-    resumed = ramet.run("sft", config := config | {"run": {"name": "resumed"}})
+    uninterrupted = ramet.run("sft", config)
+    config["run"] = {"name": "resumed"}
+    resumed = ramet.run("sft", config)
     for step in (4, 5):
         (resumed / f"checkpoints/step_{step}").rename(resumed / f"lost_{step}")
     ramet.run("sft", config, resume=True)
-    assert same_weights(whole, resumed)
-    assert [m["loss/mean"] for m in steps(whole)] == [m["loss/mean"] for m in steps(resumed)]
+    assert same_weights(uninterrupted, resumed)
+    assert losses(uninterrupted) == losses(resumed)
 
 
 def test_cut_and_dropped_rows_are_counted(config, tmp_path, capsys):
-    rows = [("short", "fine"), ("short", "long " * 50), ("long " * 50, "lost")]
-    config["data"]["name"] = write_rows(tmp_path / "rows.jsonl", [{"prompt": p, "completion": c} for p, c in rows])
+    rows = [
+        {"prompt": "short", "completion": "fine"},
+        {"prompt": "short", "completion": "long " * 50},
+        {"prompt": "long " * 50, "completion": "lost"},
+    ]
+    config["data"]["name"] = write_rows(tmp_path / "rows.jsonl", rows)
     (first,) = steps(ramet.run("sft", config))
     assert (first["data/read"], first["data/cut"], first["data/dropped"]) == (3, 1, 1)
     assert "Of 3 rows, seq_len cut 1, and 1 had nothing to train" in capsys.readouterr().out
@@ -107,8 +121,10 @@ def test_the_loss_mask_goes_by_role(config):
 
 
 def test_a_base_model_is_given_a_template_and_its_export_stops_at_the_end_of_turn(config, tmp_path):
-    base, tokenizer = tiny.save(tmp_path / "base", eos_token_id=0), tiny.tokenizer()
-    tokenizer.chat_template, tokenizer.eos_token = None, "<|start|>"
+    base = tiny.save(tmp_path / "base", eos_token_id=0)
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.eos_token = "<|start|>"
     (base / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(base)
     config |= {"model": {"name": str(base)}, "max_steps": 40}
@@ -119,7 +135,8 @@ def test_a_base_model_is_given_a_template_and_its_export_stops_at_the_end_of_tur
     exported = AutoTokenizer.from_pretrained(run / "model")
     prompt = exported.apply_chat_template(conversation(1)[:-1], add_generation_prompt=True, return_tensors="pt")
     reply = tiny.hf_model(run / "model").generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
-    assert reply[-1] == tiny.END and len(reply) < 10
+    assert reply[-1] == tiny.END
+    assert len(reply) < 10
 
 
 def test_fake_data_needs_no_file(config):

@@ -1,3 +1,5 @@
+"""Packing samples into forests keeps every target, computes a shared prefix once, and keeps to the token budget."""
+
 from collections import Counter
 
 import numpy as np
@@ -9,10 +11,11 @@ from tests.samples import random_samples
 
 
 def path_to(forest, node):
+    """Return the tokens from a node's root down to the node."""
     return tuple(forest.tokens[key] for key in range(node + 1) if node < forest.ends[key])
 
 
-def whole(tokens):
+def sample_with_last_target(tokens):
     targets = np.zeros(1, TARGET)
     targets["index"] = len(tokens) - 1
     return Sample(np.array(tokens), targets)
@@ -20,10 +23,12 @@ def whole(tokens):
 
 @pytest.mark.parametrize("budget", [1, 20, 45, 10_000])
 @pytest.mark.parametrize("seed", range(10))
-def test_every_target_stands_once_under_its_own_prefix(seed, budget):
+def test_every_target_appears_once_under_its_own_prefix(seed, budget):
     samples = random_samples(seed, count=20)
     forests = pack(samples, budget)
-    expected = Counter(tuple(s.token_ids[: index + 1]) for s in samples for index in s.targets["index"])
+    expected = Counter()
+    for sample in samples:
+        expected.update(tuple(sample.token_ids[: index + 1]) for index in sample.targets["index"])
     packed = Counter(
         (*path_to(forest, node), token)
         for forest in forests
@@ -32,7 +37,7 @@ def test_every_target_stands_once_under_its_own_prefix(seed, budget):
     assert packed == expected
     for forest in forests:
         paths = [path_to(forest, node) for node in range(len(forest.tokens))]
-        assert len(set(paths)) == len(paths), "a prefix stands twice"
+        assert len(set(paths)) == len(paths), "a prefix appears twice"
         assert [len(path) - 1 for path in paths] == forest.positions.tolist()
         assert len(paths) <= budget or len(paths[-1]) == len(paths), "only a single path may exceed the budget"
 
@@ -45,5 +50,5 @@ def test_the_order_of_samples_does_not_matter():
 
 
 def test_a_split_falls_between_groups_rather_than_inside_one():
-    samples = [whole([group] * 50 + [reply] * 11) for group in (1, 2) for reply in range(10, 14)]
+    samples = [sample_with_last_target([group] * 50 + [reply] * 11) for group in (1, 2) for reply in range(10, 14)]
     assert [len(forest.tokens) for forest in pack(samples, 160)] == [90, 90]

@@ -1,7 +1,12 @@
-"""Each loss against its formula, written out one token at a time in float64."""
+"""Each loss equals its formula, written out one token at a time in float64.
+
+In the formulas, `log_p` is a token's log-probability in the trainer, `log_q` is that in the sampler, and `a` is the
+advantage. Each returns the token's loss, and whether the token is outside the trust region.
+"""
 
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -44,6 +49,7 @@ constant = 3
 
 
 def capped(log_p, log_q):
+    """Return the importance ratio, capped at 10,000 in a way that keeps a gradient."""
     ratio = (log_p - log_q).exp()
     return ratio if ratio <= 1e4 else 1e4 * (1 + log_p - log_p.detach())
 
@@ -62,7 +68,8 @@ def icepop(log_p, log_q, a, ratio_low=0.2, ratio_high=5):
 def ppo(log_p, log_q, a, ratio_low=0.8, ratio_high=1.2):
     ratio = (log_p - log_q).exp()
     loss = -min(a * capped(log_p, log_q), a * ratio.clamp(ratio_low, ratio_high))
-    return loss, ratio > ratio_high if a > 0 else ratio < ratio_low
+    clipped = ratio > ratio_high if a > 0 else ratio < ratio_low
+    return loss, clipped
 
 
 def cispo(log_p, log_q, a, ratio_low=0, ratio_high=5):
@@ -101,57 +108,82 @@ def user_file(tmp_path):
 
 @pytest.fixture(params=LOSSES, ids=lambda loss: "-".join(map(str, loss.values())))
 def loss(request, user_file):
-    return request.param | ({"import_path": f"{user_file}:squared"} if request.param["type"] == "custom" else {})
+    if request.param["type"] == "custom":
+        return request.param | {"import_path": f"{user_file}:squared"}
+    return request.param
 
 
-def written_out(loss, tokens):
-    """tokens: (target, log p as the policy drew it, log p over the vocabulary) -> the total, and the metrics"""
+class ScoredTarget(NamedTuple):
+    """A target token with the trainer's two log-probabilities of it."""
+
+    target: np.void
+    log_p: torch.Tensor
+    """This one is normalised over the tokens that the sampling mask allows."""
+    unmasked_log_p: torch.Tensor
+    """This one is normalised over the whole vocabulary."""
+
+
+def written_out(loss, scored_targets):
+    """Return the loss of a batch by the formulas above, and the metrics that should come with it."""
     options = {key: value for key, value in loss.items() if key not in ("type", "adv_tau")}
     terms = defaultdict(list)
-    for record, log_p, whole_log_p in tokens:
+    for record, log_p, unmasked_log_p in scored_targets:
         target = dict(zip(TARGET.names, record.item(), strict=True))
         if target["rl_weight"] and target["advantage"]:
             advantage = target["advantage"] * loss.get("adv_tau", 1)
-            terms["rl"].append(
-                (target["rl_weight"], *FORMULAS[loss["type"]](log_p, target["logprob"], advantage, **options))
-            )
+            value, outside = FORMULAS[loss["type"]](log_p, target["logprob"], advantage, **options)
+            terms["rl"].append((target["rl_weight"] * value, outside))
         if target["ce_weight"]:
-            terms["ce"].append((target["ce_weight"], -whole_log_p, None))
+            terms["ce"].append((target["ce_weight"] * -unmasked_log_p, None))
         if target["ref_kl_weight"]:
-            terms["ref_kl"].append((target["ref_kl_weight"], *ref_kl(log_p, target["logprob"], target["ref_logprob"])))
-    total, metrics = 0, {}
+            value, outside = ref_kl(log_p, target["logprob"], target["ref_logprob"])
+            terms["ref_kl"].append((target["ref_kl_weight"] * value, outside))
+
+    total = 0
+    metrics = {}
     for part, rows in terms.items():
-        mean = sum(weight * value for weight, value, _ in rows) / len(rows)
-        total, metrics[f"loss/{part}"] = total + mean, mean.item()
-        if rows[0][2] is not None:
-            metrics[f"outside_trust_region/{part}"] = sum(bool(outside) for *_, outside in rows) / len(rows)
+        values, outside = zip(*rows, strict=True)
+        mean = sum(values) / len(rows)
+        total += mean
+        metrics[f"loss/{part}"] = mean.item()
+        if outside[0] is not None:
+            metrics[f"outside_trust_region/{part}"] = sum(map(bool, outside)) / len(rows)
     return total, metrics | {"loss/mean": total.item()}
 
 
 def poison(targets, value):
-    """Every field that a target's memberships do not use."""
-    rl, ref = (targets["rl_weight"] != 0) & (targets["advantage"] != 0), targets["ref_kl_weight"] != 0
+    """Write `value` into every field of a target that none of the loss's parts should read."""
+    in_rl = (targets["rl_weight"] != 0) & (targets["advantage"] != 0)
+    in_ref_kl = targets["ref_kl_weight"] != 0
     targets["advantage"][targets["rl_weight"] == 0] = value
     targets["rl_weight"][targets["advantage"] == 0] = value
-    targets["logprob"][~rl & ~ref] = value
-    targets["ref_logprob"][~ref] = value
-    targets["temperature"][~rl & ~ref & (targets["ce_weight"] == 0)] = value
+    targets["logprob"][~in_rl & ~in_ref_kl] = value
+    targets["ref_logprob"][~in_ref_kl] = value
+    targets["temperature"][~in_rl & ~in_ref_kl & (targets["ce_weight"] == 0)] = value
 
 
-def stock_targets(model, sample):
-    logits = model(torch.as_tensor(sample.token_ids)[None], use_cache=False).logits[0].double()
+def uses_the_samplers_logprob(target):
+    return bool(target["rl_weight"] * target["advantage"] or target["ref_kl_weight"])
+
+
+def scored_by_hf_model(model, sample):
+    """Yield a `ScoredTarget` for each of a sample's targets."""
+    all_logits = model(torch.as_tensor(sample.token_ids)[None], use_cache=False).logits[0].double()
     for number, target in enumerate(sample.targets):
-        row, token = logits[target["index"] - 1] / float(target["temperature"]), sample.token_ids[target["index"]]
-        kept = row if sample.sampling_mask is None else row[sample.sampling_mask[number].tolist()]
-        yield target, row[token] - kept.logsumexp(0), row[token] - row.logsumexp(0)
+        logits = all_logits[target["index"] - 1] / float(target["temperature"])
+        token = sample.token_ids[target["index"]]
+        allowed = logits if sample.sampling_mask is None else logits[sample.sampling_mask[number].tolist()]
+        yield ScoredTarget(target, logits[token] - allowed.logsumexp(0), logits[token] - logits.logsumexp(0))
 
 
 @pytest.mark.parametrize("masked", [0, math.nan, math.inf, -math.inf])
 def test_value_and_gradient_equal_the_formula(loss, masked):
-    rng, levels = np.random.default_rng(0), [-0.01, -0.3, -0.45, -1.1, -2.5, -14.0, -120.0]
+    rng = np.random.default_rng(0)
+    levels = [-0.01, -0.3, -0.45, -1.1, -2.5, -14.0, -120.0]
     pairs = np.array([(p, q) for p in levels for q in levels] * 12, np.float32)
     targets = np.zeros(len(pairs), TARGET)
-    targets["logprob"], targets["ref_logprob"] = pairs[:, 1], rng.uniform(-5, 0, len(pairs))
+    targets["logprob"] = pairs[:, 1]
+    targets["ref_logprob"] = rng.uniform(-5, 0, len(pairs))
     targets["advantage"] = rng.choice([-1.5, 0, 0.7], len(pairs), p=[0.45, 0.1, 0.45])
     for name in ("rl_weight", "ce_weight", "ref_kl_weight"):
         targets[name] = rng.choice([0, 0.5, 2], len(pairs))
@@ -178,20 +210,20 @@ def test_icepop_includes_its_bounds():
     assert formula(logprobs, sampler_logprobs, torch.ones(2))[0].tolist() == pytest.approx([-0.2, -5])
 
 
-@pytest.mark.parametrize("kept", [False, True], ids=["whole", "kept-sets"])
+@pytest.mark.parametrize("sampling_masks", [False, True], ids=["unmasked", "masked"])
 @pytest.mark.parametrize("budget", [20, 4096])
-def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch, loss, budget, kept):
+def test_a_step_equals_the_formula_on_the_hf_model(model_folder, monkeypatch, loss, budget, sampling_masks):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
-    samples, reference = mixed_samples(budget, kept), tiny.hf_model(model_folder)
-    tokens = [token for sample in samples for token in stock_targets(reference, sample)]
-    expected, metrics = written_out(loss, tokens)
+    samples = mixed_samples(budget, sampling_masks)
+    reference = tiny.hf_model(model_folder)
+    scored = [item for sample in samples for item in scored_by_hf_model(reference, sample)]
+    expected, metrics = written_out(loss, scored)
     expected.backward()
-    sampled = [(t, log_p) for t, log_p, _ in tokens if t["rl_weight"] * t["advantage"] or t["ref_kl_weight"]]
-    ratios = np.exp([log_p.item() - float(target["logprob"]) for target, log_p in sampled])
+    sampled = [item for item in scored if uses_the_samplers_logprob(item.target)]
+    ratios = np.exp([item.log_p.item() - float(item.target["logprob"]) for item in sampled])
     metrics["mismatch_kl/mean"] = (ratios - 1 - np.log(ratios)).mean()
-    metrics["tokens/trained"] = sum(
-        bool(t["rl_weight"] * t["advantage"] or t["ce_weight"] or t["ref_kl_weight"]) for t, *_ in tokens
-    )
+    trained = [item for item in scored if uses_the_samplers_logprob(item.target) or item.target["ce_weight"]]
+    metrics["tokens/trained"] = len(trained)
 
     trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss, micro_batch_tokens=budget))
     actual = trainer.backward(samples)
@@ -203,32 +235,37 @@ def test_a_step_equals_the_formula_on_the_stock_model(model_folder, monkeypatch,
 
 @pytest.mark.parametrize("masked", [math.nan, math.inf, -math.inf])
 def test_unused_fields_change_no_bit_of_a_step(model_folder, masked):
-    clean, poisoned = (StepTrainer(tiny.ramet_model(model_folder), TrainerConfig()) for _ in range(2))
-    samples = mixed_samples(0, kept=True)
+    clean = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig())
+    poisoned = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig())
+    samples = mixed_samples(0, sampling_masks=True)
     expected = clean.step(1, samples)
     for sample in samples:
         poison(sample.targets, masked)
-    assert expected.updated and poisoned.step(1, samples) == expected
+    assert expected.updated
+    assert poisoned.step(1, samples) == expected
     assert all(weight.equal(clean.parameters[name]) for name, weight in poisoned.parameters.items())
 
 
-def test_a_nan_in_a_member_skips_the_step(model_folder, loss):
+def test_a_nan_in_a_field_that_the_loss_reads_skips_the_step(model_folder, loss):
     samples = random_samples(0, count=2)
     samples[0].targets["ce_weight" if loss["type"] == "custom" else "logprob"][0] = math.nan
     result = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(loss=loss)).step(1, samples)
-    assert not result.updated and result.metrics["optim/skipped"] == 1
+    assert not result.updated
+    assert result.metrics["optim/skipped"] == 1
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
-    samples, reference = random_samples(3, temperatures=[1.0]), tiny.hf_model(tiny_folder(family))
+def test_cross_entropy_equals_the_hf_model_with_labels(tiny_folder, family):
+    samples = random_samples(3, temperatures=[1.0])
+    reference = tiny.hf_model(tiny_folder(family))
     ids = torch.zeros(len(samples), max(len(sample.token_ids) for sample in samples), dtype=torch.int64)
     labels = torch.full_like(ids, -100)
     for row, sample in enumerate(samples):
-        sample.targets["rl_weight"], sample.targets["ce_weight"] = 0, 1
-        at = sample.targets["index"].tolist()
+        sample.targets["rl_weight"] = 0
+        sample.targets["ce_weight"] = 1
+        positions = sample.targets["index"].tolist()
         ids[row, : len(sample.token_ids)] = torch.as_tensor(sample.token_ids)
-        labels[row, at] = ids[row, at]
+        labels[row, positions] = ids[row, positions]
     output = reference(ids, labels=labels)
     output.loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), math.inf)
@@ -244,12 +281,15 @@ def test_cross_entropy_equals_the_stock_model_with_labels(tiny_folder, family):
 
 @pytest.mark.parametrize("budget", [1, 30, 4096])
 def test_scores_come_in_the_order_of_the_samples(model_folder, budget):
-    samples, reference, model = mixed_samples(1, kept=True), tiny.hf_model(model_folder), tiny.ramet_model(model_folder)
+    reference = tiny.hf_model(model_folder)
+    samples = mixed_samples(1, sampling_masks=True)
+    model = tiny.ramet_model(model_folder)
     samples.insert(3, Sample(np.array([5]), np.zeros(0, TARGET)))
-    samples += [Sample(sample.token_ids, sample.targets) for sample in samples]  # the same nodes, with no kept sets
+    samples += [Sample(sample.token_ids, sample.targets) for sample in samples]  # These have no sampling masks.
     for sample, scores in zip(samples, score_samples(model, samples, budget), strict=True):
-        expected = [log_p.item() for _, log_p, _ in stock_targets(reference, sample)]
-        assert scores.dtype == np.float32 and scores.tolist() == pytest.approx(expected, abs=2e-5)
+        expected = [item.log_p.item() for item in scored_by_hf_model(reference, sample)]
+        assert scores.dtype == np.float32
+        assert scores.tolist() == pytest.approx(expected, abs=2e-5)
     assert score_samples(model, [], budget) == []
 
 

@@ -1,3 +1,5 @@
+"""The optimizers and the learning-rate schedules agree with their formulas and with other implementations."""
+
 import pytest
 import torch
 from transformers import get_cosine_schedule_with_warmup
@@ -24,7 +26,7 @@ def rates(scheduler, total_steps, peak=1.0):
 
 
 @pytest.mark.parametrize("shape", [(12, 20), (20, 12), (1, 9), (3, 20, 12), (2, 3, 8, 8)])
-def test_orthogonalisation_is_its_polynomial_on_each_matrix_s_singular_values(shape):
+def test_orthogonalisation_is_its_polynomial_on_the_singular_values_of_each_matrix(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
     values /= values.norm(dim=-1, keepdim=True)
@@ -35,10 +37,13 @@ def test_orthogonalisation_is_its_polynomial_on_each_matrix_s_singular_values(sh
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (3, 48, 16)])
-def test_muon_equals_torch_s_on_each_matrix_and_adamw_on_the_rest(shape, dtype):
+def test_muon_equals_torch_muon_on_each_matrix_and_adamw_on_the_rest(shape, dtype):
     torch.manual_seed(0)
-    start, vector = torch.randn(shape), torch.randn(7)
-    weight, other, reference_other = start.clone(), vector.clone(), vector.clone()
+    start = torch.randn(shape)
+    vector = torch.randn(7)
+    weight = start.clone()
+    other = vector.clone()
+    reference_other = vector.clone()
     references = [matrix.clone() for matrix in start.view(-1, *shape[-2:])]
     optimizers = [
         Muon({weight: None}, [other], MuonConfig(), 0.1, 0.1, dtype),
@@ -46,9 +51,11 @@ def test_muon_equals_torch_s_on_each_matrix_and_adamw_on_the_rest(shape, dtype):
         torch.optim.AdamW([reference_other], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1),
     ]
     for _ in range(4):
-        weight.grad, other.grad = torch.randn(shape), torch.randn(7)
+        weight.grad = torch.randn(shape)
+        other.grad = torch.randn(7)
         if len(shape) == 3:
-            weight.grad[0], weight.grad[1] = 0, 100 * weight.grad[1]  # an idle expert, and a busy one
+            weight.grad[0] = 0  # This expert got no tokens.
+            weight.grad[1] *= 100  # This one got many.
         for reference, grad in zip(references, weight.grad.view(-1, *shape[-2:]), strict=True):
             reference.grad = grad.clone()
         reference_other.grad = other.grad.clone()
@@ -88,15 +95,20 @@ def test_resumed_equals_uninterrupted_and_frozen_weights_stay(tiny_folder, tmp_p
         trainer.total_steps = 4
         return trainer
 
-    whole, resumed = build(), build()
+    uninterrupted = build()
+    resumed = build()
     for step in (1, 2):
-        whole.step(step, random_samples(step))
-    tensor_store.save(tmp_path, whole.tensors())
+        uninterrupted.step(step, random_samples(step))
+    tensor_store.save(tmp_path, uninterrupted.tensors())
     resumed.load(tmp_path)
     for step in (3, 4):
-        assert resumed.step(step, random_samples(step)) == whole.step(step, random_samples(step))
-    for start, first, second in zip(*(t.model.parameters() for t in (build(), whole, resumed)), strict=True):
-        assert first.equal(second) and first.equal(start) != first.requires_grad
+        assert resumed.step(step, random_samples(step)) == uninterrupted.step(step, random_samples(step))
+    untrained = dict(build().model.named_parameters())
+    after_resume = dict(resumed.model.named_parameters())
+    for name, weight in uninterrupted.model.named_parameters():
+        assert weight.equal(after_resume[name])
+        has_changed = not weight.equal(untrained[name])
+        assert has_changed == weight.requires_grad
 
 
 @pytest.mark.parametrize(("recipe", "lr", "weight_decay"), [("rl", 1e-6, 0), ("sft", 2e-5, 0.01)])
@@ -132,7 +144,8 @@ def test_the_scheduled_rate_is_the_one_applied(model_folder):
     trainer = trainer_for(model_folder, optim={"type": "sign_sgd", "lr": 0.1}, scheduler={"type": "linear"})
     with pytest.raises(UserError, match="max_steps"):
         trainer.step(1, random_samples(0))
-    trainer.total_steps, weight = 100, trainer.parameters["model.norm.weight"]
+    trainer.total_steps = 100
+    weight = trainer.parameters["model.norm.weight"]
     assert trainer.step(3, random_samples(0)).metrics["optim/lr"] == pytest.approx(0.03)
     assert (weight - 1).abs().tolist() == pytest.approx([0.03] * len(weight), rel=1e-4)
 

@@ -38,16 +38,18 @@ async def test_the_recorded_replies_are_read_as_the_hf_models(tmp_path, monkeypa
     monkeypatch.setattr(HttpClient, "request", replay)
     models = vllm.versions(tmp_path, kind)
     prompt = vllm.REQUEST.prompt_ids
-    heard = await vllm.converse(ExternalEngine("http://recorded"), tmp_path, kind)
-    for version, (model, completion) in enumerate(zip(models, heard.completions, strict=True)):
+    replies = await vllm.converse(ExternalEngine("http://recorded"), tmp_path, kind)
+    for version, (model, completion) in enumerate(zip(models, replies.completions, strict=True)):
         expected = tiny.hf_logprobs(model, prompt + completion.token_ids, vllm.REQUEST.temperature)[-4:]
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
         assert (completion.versions, completion.finish_reason) == ([version], "length")
-    assert (heard.stopped.token_ids, heard.stopped.finish_reason) == (completion.token_ids[:2], "stop")
+    assert (replies.stopped.token_ids, replies.stopped.finish_reason) == (completion.token_ids[:2], "stop")
     scorer = tiny.hf_model(tmp_path / "base") if kind == "lora" else models[-1]
-    assert heard.scores == pytest.approx(tiny.hf_logprobs(scorer, prompt[:5]).tolist(), abs=1e-3)
-    assert heard.tokens.token_ids == tiny.tokenizer().encode("the user<|end|>")
-    assert heard.server_info.is_vllm and heard.load == Load(0, 0) and not exchanges
+    assert replies.scores == pytest.approx(tiny.hf_logprobs(scorer, prompt[:5]).tolist(), abs=1e-3)
+    assert replies.tokens.token_ids == tiny.tokenizer().encode("the user<|end|>")
+    assert replies.server_info.is_vllm
+    assert replies.load == Load(0, 0)
+    assert not exchanges
 
 
 async def test_a_vllm_that_reports_raw_probabilities_is_refused(tmp_path, monkeypatch):
@@ -75,7 +77,8 @@ def test_vllm_follows_the_trainers_adapter(tmp_path):
     config = rl_config(tiny.save(tmp_path / "model", **vllm.SIZES), tmp_path, **more)
     config["trainer"]["model"] = {"lora": {"rank": 4}}
     done = steps(ramet.run("rl", config))
-    assert len(done) == 6 and max(line["mismatch_kl/mean"] for line in done) < 1e-7
+    assert len(done) == 6
+    assert max(line["mismatch_kl/mean"] for line in done) < 1e-7
 
 
 @needs_vllm
@@ -87,5 +90,6 @@ def test_the_quickstart_learns_against_vllm(tmp_path):
     subprocess.run(command, check=True)
     key = "eval/exact-match/reward"
     before, *_, after = [line[key] for line in lines(tmp_path / "run", "metrics") if key in line]
-    assert before < 0.05 and after >= 0.95
+    assert before < 0.05
+    assert after >= 0.95
     assert max(line["mismatch_kl/mean"] for line in steps(tmp_path / "run") if "mismatch_kl/mean" in line) < 1e-7

@@ -1,4 +1,6 @@
-"""What our client says to vLLM, and a recording of a real server's answers. To record them anew:
+"""A fixed series of requests from ramet's client to vLLM, and a program that records a real server's replies to it.
+
+test_vllm.py replays the recording. After a change to what the client sends, record it anew:
 
 VLLM_COMMAND="path/to/vllm serve" python -m tests.sample.remote.vllm_exchanges
 """
@@ -40,17 +42,18 @@ from tests.runs import rl_config
 
 RECORDING = Path(__file__).with_name("vllm_replies.json")
 ON_A_CPU = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 500_000_000}
-SIZES = {"hidden_size": 128, "head_dim": 32}  # the smallest head that vLLM's CPU kernels take
+SIZES = {"hidden_size": 128, "head_dim": 32}  # This is the smallest head that vLLM's CPU kernels take.
 REQUEST = Request(list(range(40, 75)), max_tokens=4, temperature=0.7, seed=2**63 - 1)
 KINDS = "full", "lora"
 
 
 def inference():
+    """Return the `inference` table that starts a real vLLM on the CPU."""
     return {"vllm": ON_A_CPU, "vllm_command": shlex.split(os.environ["VLLM_COMMAND"])}
 
 
 def versions(folder, kind):
-    """Saves the base and three versions, and returns the stock model of each version."""
+    """Save a base model and three versions of its weights, and return each version as a Hugging Face model."""
     tiny.save(folder / "base", **SIZES)
     models = []
     for number in range(3):
@@ -64,7 +67,9 @@ def versions(folder, kind):
     return models
 
 
-async def converse(site, folder, kind):
+async def converse(engine, folder, kind):
+    """Send each version to the engine and sample from it, try the other routes, and return all the replies."""
+
     async def write_weights(_method, target):
         if kind == "lora":
             shutil.copytree(folder / target.name, target)
@@ -72,31 +77,36 @@ async def converse(site, folder, kind):
             WeightSender(tiny.ramet_model(folder / target.name)).write(target)
 
     trainer = SimpleNamespace(call=write_weights, info=SimpleNamespace(vllm_refusal=None))
-    courier = FileTransport(trainer, folder / "sent", 2 * (kind == "lora"), 600)
+    adapters_kept = 2 if kind == "lora" else 0
+    transport = FileTransport(trainer, folder / "sent", adapters_kept, 600)
     with mock.patch("secrets.token_hex", lambda _: "salt"):
         async with aclosing(EngineClient("", Credentials("key"), 600, proxies=False)) as client:
-            pool = EnginePool(
-                [EngineState(0, site, client)], courier, InferenceConfig(health_interval=600), ExtraOutputs(), 96
-            )
+            members = [EngineState(0, engine, client)]
+            pool = EnginePool(members, transport, InferenceConfig(health_interval=600), ExtraOutputs(), 96)
             async with background_tasks(pool.watch(pool.members[0])):
                 await pool.wait_until_ready(1)
-                heard = SimpleNamespace(server_info=pool.members[0].server_info, completions=[])
+                replies = SimpleNamespace(server_info=pool.members[0].server_info, completions=[])
                 for version in range(3):
                     await pool.publish(version)
-                    heard.completions.append(await pool.sample(REQUEST))
-                second = heard.completions[-1].token_ids[1]
-                heard.stopped = await pool.sample(replace(REQUEST, stop_ids=frozenset([second])))
-                heard.scores = await client.prompt_logprobs(REQUEST.prompt_ids[:5])
-                heard.tokens, heard.load = await client.tokenize("the user<|end|>"), await client.load(600)
-    return heard
+                    replies.completions.append(await pool.sample(REQUEST))
+                second = replies.completions[-1].token_ids[1]
+                replies.stopped = await pool.sample(replace(REQUEST, stop_ids=frozenset([second])))
+                replies.scores = await client.prompt_logprobs(REQUEST.prompt_ids[:5])
+                replies.tokens = await client.tokenize("the user<|end|>")
+                replies.load = await client.load(600)
+    return replies
 
 
 def question(method, url, body, folder):
-    return [method, "/" + url.split("/", 3)[3], (body or "").replace(str(folder), "FOLDER")]
+    """Return a request as the recording stores it: without the server's address or the temporary folder."""
+    path = "/" + url.split("/", 3)[3]
+    return [method, path, (body or "").replace(str(folder), "FOLDER")]
 
 
 def record(folder, kind):
-    exchanges, request = [], HttpClient.request
+    """Start a real vLLM, and return each request to it together with the status and the text of its reply."""
+    exchanges = []
+    request = HttpClient.request
 
     async def recorded(self, method, url, body=None):
         response = await request(self, method, url, body)
@@ -110,16 +120,16 @@ def record(folder, kind):
     config = rl_config(folder / "base", folder, inference=inference())
     config["trainer"]["model"] = {"lora": {"rank": 4} if kind == "lora" else None}
     command = engine_command(load_dict(RLConfig, config).session_config(), folder / "base", Node().address, "key")
-    site = EngineProcess(
-        0, Node().address, partial(SupervisedProcess, Node(), Placement(0, range(1), 1), *command, folder / "log")
-    )
+    start = partial(SupervisedProcess, Node(), Placement(0, range(1), 1), *command, folder / "log")
+    engine = EngineProcess(0, Node().address, start)
     try:
         with mock.patch.object(HttpClient, "request", recorded):
-            asyncio.run(converse(site, folder, kind))
+            asyncio.run(converse(engine, folder, kind))
     finally:
-        site.child.close()
+        engine.child.close()
     return exchanges
 
 
 if __name__ == "__main__":
-    RECORDING.write_text(json.dumps({kind: record(Path(tempfile.mkdtemp()), kind) for kind in KINDS}, indent=1) + "\n")
+    recording = {kind: record(Path(tempfile.mkdtemp()), kind) for kind in KINDS}
+    RECORDING.write_text(json.dumps(recording, indent=1) + "\n")
