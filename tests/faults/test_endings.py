@@ -4,7 +4,6 @@ import asyncio
 import copy
 import errno
 import os
-import queue
 import re
 import signal
 import sys
@@ -24,6 +23,7 @@ from ramet.model import tensor_store
 from ramet.model.hf import export
 from ramet.recipes.sft import Validation
 from ramet.recipes.supervision import out_of_memory_message
+from ramet.runtime.async_session import AsyncSession
 from ramet.runtime.worker import ModelWorker
 from ramet.runtime.worker_group import RankWorkers
 from ramet.sample.engine.core import Engine
@@ -239,21 +239,12 @@ def test_a_sampler_that_fails_beside_a_step_keeps_that_step(model_folder, tmp_pa
     ],
 )
 def test_a_signal_saves_and_stops(config, run, monkeypatch, signals):
-    handled = queue.SimpleQueue()
-    on_signal = stopping.Stop._on_signal
-
-    def handle_and_report(self, number, frame):
-        on_signal(self, number, frame)
-        handled.put(number)
-
     def send():
         for kind in signals:
-            signal.pthread_kill(threading.main_thread().ident, kind)
-            assert handled.get(timeout=120) == kind
+            signal.raise_signal(kind)  # This is the main thread, so the handler has run when the call returns.
 
-    monkeypatch.setattr(stopping.Stop, "_on_signal", handle_and_report)
     previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
-    before_call(monkeypatch, ForestTrainer, "forward_backward", 3, send)
+    before_call(monkeypatch, AsyncSession, "forward_backward", 3, send)
     try:
         ramet.run("sft", config)
     finally:
@@ -367,7 +358,6 @@ def test_running_out_of_memory_on_one_of_two_ranks_loses_no_step(config, run, un
 
 LOSS_THAT_FAILS_AT_STEP_3 = """
 import os
-import queue
 from pathlib import Path
 
 def loss(logprobs, sampler_logprobs, advantages, metrics):

@@ -199,14 +199,3 @@ def leaking(what):
         return reward(policy)
 
     return Environment(numbered(100), rollout)
-
-
-def patient(began):
-    async def rollout(task, policy):
-        async with asyncio.timeout(2):
-            Path(began).write_text(f"{os.getpid()} {os.getppid()}")
-            while not Path(f"{began}.resumed").exists():
-                await asyncio.sleep(0.05)
-        return 1
-
-    return Environment(numbered(1), rollout)
