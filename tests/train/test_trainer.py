@@ -21,7 +21,7 @@ from tests.samples import random_samples
 from tests.training import StepTrainer
 
 
-def stock_backward(folder, samples):
+def hf_backward(folder, samples):
     """Backpropagate the IPO loss through the Hugging Face model, one sequence at a time.
 
     Return the model, the loss, and each target's log-probability by its temperature and the tokens up to it.
@@ -45,8 +45,8 @@ def stock_backward(folder, samples):
     return model, loss.item(), by_path
 
 
-def assert_equals_stock(folder, samples, budget):
-    reference, loss, by_path = stock_backward(folder, samples)
+def assert_equals_hf_model(folder, samples, budget):
+    reference, loss, by_path = hf_backward(folder, samples)
     trainer = StepTrainer(tiny.ramet_model(folder), TrainerConfig(micro_batch_tokens=budget))
     packed_weights.swap_linears(trainer.model)
     assert trainer.backward(samples)["loss/mean"] == pytest.approx(loss, rel=1e-5, abs=1e-6)
@@ -64,7 +64,7 @@ def assert_equals_stock(folder, samples, budget):
 @pytest.mark.parametrize("budget", [1, 16, 50, 4096])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_forest_equals_hf_model(tiny_folder, family, budget):
-    assert_equals_stock(tiny_folder(family), random_samples(seed=budget), budget)
+    assert_equals_hf_model(tiny_folder(family), random_samples(seed=budget), budget)
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "portable"])
@@ -75,7 +75,7 @@ def test_forest_equals_hf_model_over_many_blocks_and_chunks(tiny_folder, monkeyp
     monkeypatch.setattr(forest_attention, "MAX_MERGED_PAIRS", 40)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     monkeypatch.setattr(kernels, "has_fused_kernel", lambda *_: fused)
-    assert_equals_stock(tiny_folder(family), random_samples(seed, longest_branch=30), 4096)
+    assert_equals_hf_model(tiny_folder(family), random_samples(seed, longest_branch=30), 4096)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -86,12 +86,12 @@ def test_forest_equals_hf_model_by_onednn(tiny_folder, monkeypatch, family):
     monkeypatch.setattr(matmul, "onednn_is_faster", lambda features: True)
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(matmul, "BLOCK_ROWS", 100)
-    assert_equals_stock(tiny_folder(family), random_samples(2), 50)
+    assert_equals_hf_model(tiny_folder(family), random_samples(2), 50)
     assert onednn_linear.call_count > 50
 
 
 def test_forest_equals_hf_model_on_long_branches(model_folder):
-    assert_equals_stock(model_folder, random_samples(1, count=6, longest_branch=900), 1500)
+    assert_equals_hf_model(model_folder, random_samples(1, count=6, longest_branch=900), 1500)
 
 
 @pytest.mark.parametrize(("setting", "computed"), [("auto", 1300 + 8 * 19), (1280, 8 * 1319)])
@@ -122,7 +122,7 @@ def test_attention_follows_the_tree_and_not_the_square_of_the_batch():
 @pytest.mark.parametrize("max_norm", [0.01, 1e6, None, 0, math.inf, -1])
 def test_the_norm_is_logged_and_clipped_by_the_rules(model_folder, max_norm):
     samples = random_samples(0)
-    reference, _, _ = stock_backward(model_folder, samples)
+    reference, _, _ = hf_backward(model_folder, samples)
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01 if max_norm == 0.01 else math.inf)
     trainer = StepTrainer(tiny.ramet_model(model_folder), TrainerConfig(optim=AdamWConfig(max_norm=max_norm)))
     applied = {}
