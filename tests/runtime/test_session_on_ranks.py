@@ -92,6 +92,7 @@ def test_a_session_keeps_its_work_dir_to_itself_and_is_closed_at_exit(model_fold
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_ranks_without_an_engine_train_and_refuse_to_sample(model_folder, tmp_path):
     options = {"model": {"lora": {"rank": 4}}}
     with ramet.Session(session_config(model_folder, trainer=options, deployment={"num_train_devices": 2})) as session:

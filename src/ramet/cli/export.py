@@ -7,8 +7,8 @@ from ramet.checkpoint.folder import STATE_FILE, list_checkpoints, run_of_checkpo
 from ramet.cli.arguments import Parser
 from ramet.errors import RunError, UserError
 from ramet.model import model_files
+from ramet.model.adapter import AdapterRecord
 from ramet.model.config import ExportConfig
-from ramet.model.lora.adapter import AdapterRecord
 from ramet.runtime.destinations import check_export_destination
 
 

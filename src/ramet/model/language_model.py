@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ramet.errors import UserError
+from ramet.model.adapter import AdapterRecord
 from ramet.model.architecture import attention_head_dims, has_vision_tower, non_forest_layer_types, supports_images
 from ramet.model.attention.interface import IMPLEMENTATION, AttentionLayout, SingleSequence
 from ramet.model.head import LMHead
-from ramet.model.lora.adapter import AdapterRecord
 from ramet.model.moe import MoERouting
 from ramet.model.parallel.mesh import Mesh, Shard
 from ramet.model.vision import ImageInputs, VisionEncoder

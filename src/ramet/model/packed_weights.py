@@ -13,7 +13,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ramet.model.cpu import fused_block, matmul, native
+from ramet.model import fused_block
+from ramet.model.cpu import matmul, native
 from ramet.model.language_model import LanguageModel
 
 TYPICAL_ROWS = 16

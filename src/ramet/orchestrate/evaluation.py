@@ -24,7 +24,7 @@ from ramet.monitor.scores import EvalSummary, Scoreboard, episode_position, summ
 from ramet.orchestrate.config import EvalSources
 from ramet.orchestrate.rollout_runner import RolloutRunner
 from ramet.orchestrate.source import Source, TaskInstance
-from ramet.records import Group, Metrics
+from ramet.records import Group, Metrics, Sampler
 from ramet.rundir.episode_records import EpisodeRecord
 from ramet.system.concurrency import gather_or_cancel, task_group
 
@@ -52,15 +52,18 @@ class OnlineEvaluator:
     """
 
     name = "eval"
+    """A checkpoint records under this name at which step the policy was last evaluated."""
 
     def __init__(
         self,
         sources: list[Source],
         interval: int,
         runner: RolloutRunner,
+        sampler: Sampler,
         monitor: Monitor,
     ) -> None:
         self.interval = interval
+        self._sampler = sampler
         self._sources = sources
         self._runner = runner
         self._monitor = monitor
@@ -70,6 +73,8 @@ class OnlineEvaluator:
         """Run all the eval tasks, and record their episodes and scores under this step."""
         started = time.monotonic()
         self._monitor.set_activity("evaluating")
+        # Sending weights to engines can take minutes, which must not count towards the episodes' timeouts.
+        await self._sampler.catch_up()
         groups = await self._run_all_tasks(step)
         seconds = time.monotonic() - started
         for source in self._sources:
@@ -266,6 +271,7 @@ class EvalProgress:
                 self.total_episodes += task_count * source.group_size
 
     def is_done(self, record: EpisodeRecord) -> bool:
+        """Tell whether the episode of this record has been done already."""
         index, sibling = episode_position(record)
         return self._is_done(record["source"], index, sibling)
 

@@ -19,7 +19,6 @@ from ramet.checkpoint.manager import CheckpointManager
 from ramet.config.schemas import TrainingConfig
 from ramet.errors import RunError
 from ramet.files.durable import remove_folder
-from ramet.orchestrate.evaluation import OnlineEvaluator
 from ramet.recipes.supervision import RunContext
 from ramet.records import Group, Metrics
 from ramet.rundir.cleanup import remove_replaced_runs, replacing_model
@@ -256,10 +255,6 @@ class TrainingLoop:
                 await self._save_in_background()  # This updates its state, so a resume does not measure again.
 
     async def _take(self, measurement: Measurement) -> None:
-        if isinstance(measurement, OnlineEvaluator):
-            # Sending weights to engines can take minutes, which must not count towards the episodes' timeouts.
-            self._monitor.set_activity("evaluating")
-            await self._session.sampler.catch_up()
         await measurement.measure(self._step)
         self._measured_at[measurement.name] = self._step
 

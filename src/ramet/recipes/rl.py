@@ -120,7 +120,7 @@ async def main(config: RLConfig, context: RunContext) -> None:
 
         measurements: list[Measurement] = []
         if settings.eval:
-            measurements.append(OnlineEvaluator(held_out, settings.eval.interval, runner, monitor))
+            measurements.append(OnlineEvaluator(held_out, settings.eval.interval, runner, session.sampler, monitor))
         recipe = RLRecipe(config, context, session, buffer, algorithm)
         loop = TrainingLoop(config, context, session, recipe, measurements)
         await loop.run(resume)

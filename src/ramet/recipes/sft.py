@@ -188,7 +188,7 @@ async def main(config: SFTConfig, context: RunContext) -> None:
             registry = ModelRegistry(config, stack, ConcurrencyConfig(), session)
             runner = await registry.rollout_runner(dict.fromkeys(held_out, await registry.policy_client(session)))
             monitor.add_component(runner)
-            measurements.append(OnlineEvaluator(held_out, config.eval.interval, runner, monitor))
+            measurements.append(OnlineEvaluator(held_out, config.eval.interval, runner, session.sampler, monitor))
 
         recipe = await stack.enter_async_context(aclosing(SFTRecipe(config, context, session, loader, checked)))
         loop = TrainingLoop(config, context, session, recipe, measurements)

@@ -12,7 +12,7 @@ from ramet.cluster.placement import plan_processes
 from ramet.config.schemas import SessionConfig
 from ramet.errors import UserError
 from ramet.model import model_files
-from ramet.model.lora.adapter import AdapterRecord
+from ramet.model.adapter import AdapterRecord
 from ramet.model.parallel.dims import plan_parallelism
 from ramet.sample.config import API_KEY_VARIABLE
 from ramet.system.host_memory import total_host_memory

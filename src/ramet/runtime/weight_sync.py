@@ -13,8 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
 from pathlib import Path
-
-import httpx
+from urllib.parse import urlsplit
 
 from ramet.errors import RunError
 from ramet.model.hf import peft_format
@@ -118,7 +117,7 @@ class CollectiveTransport:
         # An engine that has left and come back may be another process, so it counts as another member.
         members = [(engine.number, engine.departures) for engine in engines]
         if self._rendezvous is None or members != self._members:
-            address = await self._workers.call(ModelWorker.open_rendezvous, httpx.URL(engines[0].client.url).host)
+            address = await self._workers.call(ModelWorker.open_rendezvous, urlsplit(engines[0].client.url).hostname)
             assert address, "the first rank has an address"
             self._rendezvous = Rendezvous(*address, next(self._group_numbers), len(engines) + 1)
             self._members = members

@@ -14,13 +14,13 @@ import torch
 from ramet.chat.renderer import Renderer
 from ramet.config.schemas import SessionConfig
 from ramet.model import model_files, packed_weights, tensor_store
+from ramet.model.adapter import AdapterRecord
 from ramet.model.hf import export, load
 from ramet.model.hf.load_sharded import load_sharded
 from ramet.model.hf.peft_config import trained_lora_config
 from ramet.model.hf.source_files import read_source_files
 from ramet.model.hf.training_setup import RunStart, recorded_adapter
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora.adapter import AdapterRecord
 from ramet.model.named_weights import checkpoint_weights
 from ramet.model.parallel.dims import plan_parallelism
 from ramet.model.parallel.mesh import mesh_for

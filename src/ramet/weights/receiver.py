@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ramet.errors import UserError
 from ramet.model import packed_weights
+from ramet.model.adapter import is_adapter_parameter
 from ramet.model.hf.peft_format import PeftAdapter, from_peft, read_adapter
 from ramet.model.hf.weight_reader import (
     NameMatch,
@@ -30,7 +31,6 @@ from ramet.model.hf.weight_reader import (
 )
 from ramet.model.language_model import LanguageModel
 from ramet.model.lora import inject
-from ramet.model.lora.adapter import is_adapter_parameter
 from ramet.model.lora.inject import fill_adapter
 from ramet.model.lora.targets import vocabulary_layers
 from ramet.model.named_weights import adapter_weights, named_weights

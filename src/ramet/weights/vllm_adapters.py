@@ -9,8 +9,8 @@ import re
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
+from ramet.model.adapter import AdapterSpec, is_adapter_parameter, layer_of
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora.adapter import AdapterSpec, is_adapter_parameter, layer_of
 from ramet.model.lora.targets import vocabulary_layers
 from ramet.model.named_weights import full_weights
 

@@ -63,6 +63,7 @@ def test_after_each_update_the_engine_has_the_trainers_probabilities(
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_sharded_moe_replays_the_routes_of_two_engines_and_resumes_on_the_other_transport(tiny_folder, tmp_path):
     deployment = {"num_train_devices": 2, "num_infer_gpus": 2}
     config = rl_config(tiny_folder("gpt_oss"), tmp_path, deployment=deployment, weight_broadcast={"type": "nccl"})
@@ -107,7 +108,8 @@ def test_sft_on_two_ranks_is_evaluated_as_on_one(model_folder, tmp_path, on_serv
     }
     runs = [ramet.run("sft", config | more) for more in ({}, on_server | {"deployment": {"num_train_devices": 2}})]
     alone, sharded = ([(e["step"], e["versions"], e["reward"]) for e in lines(run, "episodes")] for run in runs)
-    assert sharded == alone and {step for step, _, _ in sharded} == {0, 2, 4}
+    assert sharded == alone
+    assert {step for step, _, _ in sharded} == {0, 2, 4}
     assert [reward for step, _, reward in alone if step == 0] != [reward for step, _, reward in alone if step == 4]
 
 
@@ -175,13 +177,19 @@ def test_a_lost_engine_costs_no_episode_and_comes_back_with_the_current_weights(
             found[episode["step"]] |= {turn["engine"] for turn in episode["turns"]}
         return list(found.values())
 
-    with subprocess.Popen([sys.executable, "-m", "ramet", "rl", "@", tmp_path / "rl.json"]) as launcher:
+    # A healthy engine must not be taken for lost on a slow machine. Only a frozen one has to outlast the check.
+    check_timeout = 30 if fatal_signal == signal.SIGSTOP else 600
+    program = (
+        "import runpy; from ramet.sample.remote import pool; "
+        f"pool.MIN_CHECK_TIMEOUT = {check_timeout}; runpy.run_module('ramet', run_name='__main__')"
+    )
+    with subprocess.Popen([sys.executable, "-c", program, "rl", "@", tmp_path / "rl.json"]) as launcher:
         try:
-            until(lambda: len(engines_by_step()) >= 2)
+            until(lambda: len(engines_by_step()) >= 2, seconds=300)
             family = psutil.Process(launcher.pid).children(recursive=True)
             os.kill(next(process.pid for process in family if "serve" in process.cmdline()), fatal_signal)
             until(lambda: any(len(engines) == 1 for engines in engines_by_step()[:-1]))
-            until(lambda: engines_by_step()[-3:] == [{0, 1}] * 3)
+            until(lambda: engines_by_step()[-3:] == [{0, 1}] * 3, seconds=300)
             family += psutil.Process(launcher.pid).children(recursive=True)
         finally:
             launcher.kill()
@@ -189,8 +197,10 @@ def test_a_lost_engine_costs_no_episode_and_comes_back_with_the_current_weights(
 
     done = steps(run)
     episodes = [episode for episode in trained(run) if episode["step"] <= len(done)]
-    assert len(episodes) == 8 * len(done) and {episode["outcome"] for episode in episodes} == {"ok"}
-    assert max(line["mismatch_kl/mean"] for line in done) < MAX_MISMATCH and max(map(staleness, episodes)) == 0
+    assert len(episodes) == 8 * len(done)
+    assert {episode["outcome"] for episode in episodes} == {"ok"}
+    assert max(line["mismatch_kl/mean"] for line in done) < MAX_MISMATCH
+    assert max(map(staleness, episodes)) == 0
     moved = {episode["step"] for episode in episodes if len({turn["engine"] for turn in episode["turns"]}) > 1}
     assert len(moved) <= 1, "only the step that lost its engine may have episodes on both"
     assert status(run) == "running"

@@ -1,5 +1,5 @@
 """Fast paths for CPUs.
 
 `matmul.py` picks the faster matmul library for the trainer. `native.py` compiles and calls the C kernels of `native.c`,
-which speed up decoding, and `fused_block.py` uses them to decode a whole transformer block in one call.
+which speed up decoding, and `ramet.model.fused_block` uses them to decode a whole transformer block in one call.
 """

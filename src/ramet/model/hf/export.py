@@ -23,6 +23,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ramet.chat.template import JinjaTemplate
 from ramet.files.durable import atomic_folder, write_json
 from ramet.model import tensor_store
+from ramet.model.adapter import AdapterRecord
 from ramet.model.hf import load
 from ramet.model.hf.export_metadata import adapter_metadata, model_metadata
 from ramet.model.hf.peft_format import write_adapter
@@ -35,7 +36,6 @@ from ramet.model.hf.source_files import (
 )
 from ramet.model.hf.weight_reader import ORIGINAL_NAMES_FILE, includes_head, match_names, original_names, tensor_readers
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora.adapter import AdapterRecord
 from ramet.model.lora.inject import merged_weights
 from ramet.model.model_files import is_checkpoint, metadata_folder
 from ramet.model.named_weights import KEY_PREFIX, full_weights, gather_adapter, named_weights

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from ramet.errors import UserError
 from ramet.model import tensor_store
+from ramet.model.adapter import AdapterRecord, AdapterSpec, factor_names, is_adapter_parameter
 from ramet.model.architecture import auto_model_class, non_forest_layer_types
 from ramet.model.config import TrainerModelConfig
+from ramet.model.fsdp import shard_model
 from ramet.model.hf import load, verify
 from ramet.model.hf.training_setup import NEW_RUN, RunStart, prepare_for_training, resolve_base_model
 from ramet.model.hf.verify import shrunken_model
@@ -28,13 +30,11 @@ from ramet.model.hf.weight_reader import (
 )
 from ramet.model.language_model import LanguageModel
 from ramet.model.lora import inject
-from ramet.model.lora.adapter import AdapterRecord, AdapterSpec, factor_names, is_adapter_parameter
 from ramet.model.lora.inject import copy_local_rows, fill_adapter
 from ramet.model.lora.targets import vocabulary_layers
 from ramet.model.model_files import is_adapter, is_checkpoint
 from ramet.model.named_weights import full_weights, with_checkpoint_keys
 from ramet.model.norms import swap_norms
-from ramet.model.parallel.fsdp import shard_model
 from ramet.model.parallel.mesh import Mesh, to_local
 
 

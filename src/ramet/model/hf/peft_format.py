@@ -31,9 +31,9 @@ from torch import Tensor
 from ramet.errors import UserError, first_line
 from ramet.files.durable import write_json
 from ramet.model import model_files
+from ramet.model.adapter import TOKEN_ROWS, AdapterRecord, AdapterSpec, FactorSpec, factor_names, layer_of
 from ramet.model.hf.peft_config import MERGE_ADVICE, check_settings, target_alpha
 from ramet.model.hf.weight_reader import match_names
-from ramet.model.lora.adapter import TOKEN_ROWS, AdapterRecord, AdapterSpec, FactorSpec, factor_names, layer_of
 from ramet.model.lora.inject import factor_shapes, resized_weights
 from ramet.model.lora.targets import adaptable_weights, vocabulary_layers
 

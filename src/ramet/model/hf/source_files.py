@@ -14,7 +14,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from ramet.errors import UserError
-from ramet.model.lora.adapter import AdapterRecord
+from ramet.model.adapter import AdapterRecord
 from ramet.model.model_files import adapter_base, is_adapter, local_or_cached_folder, metadata_folder, tokenizer_folder
 
 CONFIG = "config.json"

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from ramet.errors import UserError
 from ramet.model import model_files, tensor_store
+from ramet.model.adapter import AdapterRecord, AdapterSpec
 from ramet.model.blocks import checkpoint_activations, compile_blocks
 from ramet.model.config import LoraConfig, TrainerModelConfig
 from ramet.model.hf.peft_config import trained_lora_config
 from ramet.model.hf.peft_format import read_adapter
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora.adapter import AdapterRecord, AdapterSpec
 from ramet.model.lora.inject import install_adapter
 from ramet.model.lora.targets import TemplateTokens, add_new_token_rows, spec_from_config
 from ramet.model.named_weights import KEY_PREFIX

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers.pytorch_utils import Conv1D
 
+from ramet.model.adapter import TOKEN_ROWS, AdapterSpec, factor_names, is_adapter_parameter, layer_of
 from ramet.model.config import LoraConfig
 from ramet.model.language_model import LanguageModel
-from ramet.model.lora.adapter import TOKEN_ROWS, AdapterSpec, factor_names, is_adapter_parameter, layer_of
 from ramet.model.lora.layers import (
     LoraLinear,
     TokenRowsLinear,

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ramet.errors import UserError
+from ramet.model.adapter import AdapterSpec, FactorSpec, LayerKind
 from ramet.model.blocks import decoder_blocks
 from ramet.model.config import LoraConfig, target_pattern
-from ramet.model.lora.adapter import AdapterSpec, FactorSpec, LayerKind
 from ramet.model.lora.layers import LoraLinear, TokenRowsLinear
 from ramet.model.moe import moe_layers
 from ramet.model.packed_weights import PackedLinear
