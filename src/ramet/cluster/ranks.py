@@ -68,7 +68,7 @@ class Ranks(Watched):
         Each rank logs to `<log_stem>.rank-<index>.log`.
         """
         self.failed_rank: int | None = None
-        """The rank on which a function has raised, for as long as all ranks can still take `call_after_failure`."""
+        """The rank on which a call has failed, if any. Set it to None once `call_after_failure` would hang too."""
         self.call_lock = threading.RLock()
         """Every call holds this lock. Hold it to keep other threads' calls out between several of your own."""
         self.silence_seconds = WatchdogConfig().rank_silence
@@ -88,7 +88,7 @@ class Ranks(Watched):
         self._pending_ranks = set(range(self._count))
         """The ranks that have not yet replied. Other threads read this set, so it is replaced and never changed."""
         self._activity = "start"
-        """What the pending ranks are doing, in words that follow "to"."""
+        """What the pending ranks are doing, such as "begin save". It completes the sentence that `waits` returns."""
         self._failure: Exception | None = None
         self._closing = False
 

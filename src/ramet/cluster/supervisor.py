@@ -3,8 +3,8 @@
 The launcher (the process that the user started) runs every engine and every torchrun under a supervisor, through
 `nodes.SupervisedProcess`. They talk over the supervisor's standard streams, which also works through Slurm's `srun`:
 
-1. The launcher writes a `ProcessSpec` to standard input, as one line of JSON. It may hold keys, which other users could
-   read on a command line.
+1. The launcher writes a `ProcessSpec` to standard input, as one line of JSON. It may hold API keys, which other users
+   could read if they were on a command line.
 2. The supervisor picks a free port, starts the command, and prints the port to standard output.
 3. The launcher keeps the pipe open. It closes when the launcher is done or dies, even by SIGKILL. The supervisor then
    ends the command and all its descendants.
@@ -49,7 +49,7 @@ def main() -> NoReturn:
     """Run the command that arrives on standard input, until it exits or the launcher goes."""
     spec = ProcessSpec.model_validate_json(sys.stdin.readline())
     leave_signals_to_the_launcher()
-    # A handler that does nothing is not inherited. An ignored SIGTERM would be, and the command must obey ours.
+    # SIGTERM gets an empty handler in place of SIG_IGN, which the command would inherit. It has to stop on that signal.
     signal.signal(signal.SIGTERM, lambda *_: None)
     become_subreaper()
     port = str(free_port(spec.host))

@@ -38,7 +38,7 @@ OTHER_IMAGE_COLUMNS = (
     *("img", "imgs", "image_file", "image_files", "image_path", "image_paths", "img_path"),
     *("image_url", "image_urls", "img_url", "image_base64"),
 )
-"""These have to be mapped by the user, unlike `image` and `images`."""
+"""These columns are read as images only if `columns.images` names them. `image` and `images` need no mapping."""
 MEDIA_COLUMNS = tuple(
     f"{medium}{ending}"
     for medium in ("video", "audio")

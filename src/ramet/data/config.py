@@ -13,7 +13,10 @@ Files = list[str] | dict[str, list[str]]
 """The `files` setting holds paths or glob patterns inside a folder: one list, or a list for each split."""
 
 MAX_PROBABILITY_RATIO = 10**6
-"""This bounds an epoch, which lasts until the rarest part of a mixture is used up and whose order is held in memory."""
+"""The largest of a mixture's `probabilities` may be at most this many times the smallest.
+
+An epoch lasts until the rarest part is used up, and its order is held in memory, so a larger ratio would not fit.
+"""
 
 
 class ReaderConfig(Options):
@@ -66,7 +69,8 @@ class ColumnsConfig(Options):
     """Use or refuse other columns and keys that affect training. `false` reads only the columns of the row's shape,
     and follows no marks on messages."""
     renderer: dict[str, str] = Field(default_factory=dict)
-    """Pass columns to the chat template, written as `argument = "column"`. A `reasoning_effort` column always is."""
+    """Pass columns to the chat template, written as `argument = "column"`. A column named `reasoning_effort` is
+    always passed."""
 
 
 class LossMaskConfig(Options):

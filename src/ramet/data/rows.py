@@ -25,13 +25,13 @@ class Rows(ABC):
     """A table of plain dicts, any of which can be read in constant time."""
 
     name: str
-    """Messages call the table by this name."""
+    """The table's name in error messages."""
     folder: Path | None
     """A path inside a row, such as an image's, is relative to this folder. It is None for a dataset on the hub."""
     columns: list[str]
-    """This lists every key that at least one row has."""
+    """Every key that at least one row has."""
     all_strings: bool = False
-    """This is true if every cell is a string, as in CSV. A missing value is then empty, and a list is JSON text."""
+    """Whether every cell is a string, as in CSV. A missing value is then empty, and a list is JSON text."""
 
     @abstractmethod
     def __len__(self) -> int: ...

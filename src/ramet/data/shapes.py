@@ -62,15 +62,15 @@ class SFTExample:
     """One row of SFT data, ready to be tokenized. Exactly one of `messages`, `text` and `token_ids` is set."""
 
     location: str
-    """This says where the row is, as `file:line`."""
+    """Where the row is, as `file:line`."""
     messages: list[Message] | None = None
     text: str | None = None
     token_ids: list[int] | None = None
-    """Only fake data has these."""
+    """The random tokens of a row of fake data."""
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     trained: bool = True
-    """This is false for a row that the column named by `columns.train` says to skip."""
+    """Whether to train on the row. The column that `columns.train` names can say to skip it."""
 
 
 def expected_columns(config: ColumnsConfig) -> list[str]:
@@ -164,7 +164,7 @@ class ExampleReader:
     def _add_default_columns(self, unmapped: list[str]) -> None:
         """Give each field that the user did not map the columns that have one of its usual names."""
         normalize = snake_case if self._detect else fold_case
-        defaults = _DEFAULT_COLUMNS | _DETECTED_COLUMNS if self._detect else _DEFAULT_COLUMNS
+        defaults = (_DEFAULT_COLUMNS | _DETECTED_COLUMNS) if self._detect else _DEFAULT_COLUMNS
         for name, usual_names in defaults.items():
             self._columns.setdefault(name, [column for column in unmapped if normalize(column) in usual_names])
         effort_columns = [column for column in unmapped if fold_case(column) == "reasoning_effort"]

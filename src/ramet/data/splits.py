@@ -43,9 +43,9 @@ class SplitName:
 
     path: Path
     split_words: tuple[str, ...]
-    """These words name a split. There is at most one, except in a name such as `train_val`."""
+    """The words of the path that name a split. There is at most one, except in a name such as `train_val`."""
     topic_words: frozenset[str]
-    """These are the other words of the name, without numbers and fillers such as `data`."""
+    """The other words of the name, without numbers and fillers such as `data`."""
 
     @property
     def split(self) -> str | None:

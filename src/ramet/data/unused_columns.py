@@ -76,7 +76,7 @@ class _Cell:
 
     column: str
     name: str
-    """This is the column's canonical name, which the lists of this module use."""
+    """The column's name as `canonical_names` gives it, which is how the lists of this module spell it."""
     value: Any
 
     @property
@@ -88,7 +88,7 @@ class UnusedColumns:
     """Checks the rows of one table for columns that should not be ignored."""
 
     def __init__(self, unmapped: Collection[str], mapped: Collection[str]) -> None:
-        """`mapped` are the columns that the user mapped to a field, and `unmapped` those that are also not ignored."""
+        """Take the table's columns that the user has neither mapped nor ignored, and those that the user has mapped."""
         self._names = canonical_names(unmapped)
         # A user who mapped one side of a preference, or one form of a label, has seen the others and left them out.
         mapped_names = [snake_case(column) for column in mapped]

@@ -104,9 +104,9 @@ class TrainerModelConfig(Options):
     """Compute the logits in fp32, whatever the compute dtype is."""
 
     def with_trained_router(self) -> Self:
-        """Return these options with supervised learning's defaults for a mixture of experts.
+        """Return these options with SFT's meaning of `auto`: the routers are trained, in the compute dtype.
 
-        Left as it is, `auto` freezes the router and runs it in fp32, wherever the model's experts allow that.
+        The code that sets a model up gives `auto` RL's meaning, which freezes the routers and runs them in fp32.
         """
         changes: dict[str, object] = {"router_replay": False}  # No sampler has chosen any experts to replay.
         if self.freeze_moe_router == "auto":

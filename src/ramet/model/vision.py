@@ -83,7 +83,7 @@ def _mrope_positions(span: TokenSpan) -> Ints:
     """Return [3, tokens]: the positions of a span's tokens in time, height and width.
 
     Text advances on all three axes at once. An image stands still in time and spreads over the other two axes. It takes
-    up only as many positions as its longer side, so everything after it moves forward.
+    up only as many positions as its longer side, so the positions of all later tokens are lower than their indices.
     """
     places = np.arange(span.start, span.stop)
     positions = np.tile(places, (3, 1))

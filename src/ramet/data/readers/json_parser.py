@@ -67,14 +67,14 @@ class JsonStream:
 
     def __init__(self, path: Path, first_line: int) -> None:
         self.line = 0
-        """The parser has reached this line."""
+        """The line that the parser has reached."""
         self.value_line: int | None = None
-        """While `load` runs, this is the line on which its value starts."""
+        """The line on which the value that `load` is reading starts, or None outside `load`."""
         self.input_error: Exception | None = None
-        """This is the error that ended the reading of the file's text, if there was one."""
+        """The error that ended the reading of the file's text, if there was one."""
         self._characters_in_value = 0
         self.values: Iterator[Any] = json_stream.load_many(self._read(path, first_line), tokenizer=self._tokenize)
-        """This yields the file's top-level values. Lists and objects are lazy."""
+        """The file's top-level values. Lists and objects are lazy."""
 
     def load(self, value: Any) -> Any:
         """Read the rest of the value that the stream has just yielded, and return it as plain lists and dicts."""

@@ -23,7 +23,7 @@ from ramet.model.attention.interface import AttentionParams
 from ramet.records import Ints
 
 MAX_BLOCK_KEYS = 512
-"""A longer run is cut into several blocks."""
+"""A run of more keys than this is cut into several blocks."""
 MAX_MERGED_PAIRS = 128 * 128
 """Short runs share a masked block of up to this many query-key pairs, which is cheaper than a kernel call for each."""
 

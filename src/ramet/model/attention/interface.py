@@ -59,7 +59,7 @@ def configured_window(layer: Any) -> int | None:
     Some models apply their window only through the attention mask, which `transformers` does not build for ramet.
     """
     config = getattr(layer, "config", None)
-    # The class is asked, because a config.json may hold a stray `sliding_window` that this kind of model ignores.
+    # Look at the config's class, because a config.json may hold a `sliding_window` that this kind of model ignores.
     if not hasattr(type(config), "sliding_window"):
         return None
     layer_types = getattr(config, "layer_types", None)

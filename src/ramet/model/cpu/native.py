@@ -35,11 +35,11 @@ BLOCK = 16
 MIN_WIDTH = 64
 """Narrower rows belong to a toy model, which would not repay the time to compile."""
 MIN_VOCABULARY = 4096
-"""A smaller vocabulary would not repay the time to compile either."""
+"""With a smaller vocabulary, top-k and top-p stay in numpy, since the kernel would not repay the time to compile."""
 MAX_ROWS = 128
 """With more rows than this, the matmul libraries' tiling gains more than these kernels' prefetching."""
 MAX_INPUT = 2**17
-"""The same holds for an input of more numbers than this, unless it is a single block of rows."""
+"""An input of more numbers than this goes to the matmul libraries too, unless it has at most `BLOCK` rows."""
 NO_WINDOW = sys.maxsize
 """The sliding window that stands for full attention."""
 

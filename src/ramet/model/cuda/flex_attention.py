@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 FLEX_DEVICES = ["cuda"]
 """The types of device on which the trainer uses FlexAttention. On a CPU it has no backward pass."""
 MAX_PORTABLE_TOKENS = 256
-"""A forest up to this size uses `ForestLayout`. It may fit in one block, for which another kernel would be compiled."""
+"""A forest of up to this many tokens uses `ForestLayout`.
+
+Such a forest may fit in one block of the mask. FlexAttention would compile a separate kernel for it, and gain nothing.
+"""
 TRIAL_TOLERANCE = 0.03
 """The relative error up to which a backend counts as right. It allows for bf16, and a wrong mask is off by about 1."""
 
@@ -125,6 +128,7 @@ def _classify_blocks(
     """Return the partial and the full blocks of the score matrix, each as [query blocks, key blocks].
 
     In a full block, every query sees every key. In a partial block some may, and the kernel must evaluate the mask.
+    `reach` is the sliding window, or the number of tokens if there is no window.
     """
     query_starts = np.arange(0, len(ends), backend.queries)
     key_starts = np.arange(0, len(ends), backend.keys)
