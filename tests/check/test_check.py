@@ -27,7 +27,7 @@ from ramet.train.config import TrainerConfig
 from ramet.train.trainer import ForestTrainer
 from tests import tiny
 from tests.chat import templates
-from tests.env.test_agents import force_draws
+from tests.env.test_agents import force_replies
 from tests.runs import rl_config, source
 from tests.training import StepTrainer
 
@@ -133,13 +133,15 @@ def test_a_tool_that_always_raises_fails_with_its_traceback(run, monkeypatch, tm
         text = "Sorry." if "NameError" in tokenizer.decode(request.prompt_ids) else call
         return tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
 
-    force_draws(monkeypatch, script)
+    force_replies(monkeypatch, script)
     file = Path(__file__).parents[1] / "env" / "buggy_environment.py"
     mine = {"name": "mine", "env": {"id": f"{file}:env", "args": {"prompts": ["a", "b"]}}}
     train = {"sampling": {"max_completion_tokens": 90}, "source": [mine]}
     outcome = run(rl_config(folder, tmp_path / "outputs", orchestrator={"train": train}, seq_len=1024))
-    assert outcome.failed == {"tool lookup (mine)"} and FAILED in outcome.passed
-    assert "8 of 8 calls failed" in outcome.text and "return populations[city]" in outcome.text
+    assert outcome.failed == {"tool lookup (mine)"}
+    assert FAILED in outcome.passed
+    assert "8 of 8 calls failed" in outcome.text
+    assert "return populations[city]" in outcome.text
 
 
 def test_a_healthy_sft_config_passes_and_shows_its_rows(run, sft):
@@ -225,7 +227,8 @@ def test_a_fault_in_the_model_fails_its_check(run, rl, monkeypatch, plant, flags
 )
 def test_a_fault_in_the_environment_fails_its_check(run, rl, args, failed, words):
     outcome = run(rl(**args))
-    assert outcome.failed == {failed} and words in outcome.text
+    assert outcome.failed == {failed}
+    assert words in outcome.text
     assert {SAMPLER, FOREST} <= outcome.passed
 
 
@@ -241,14 +244,16 @@ def test_a_custom_loss_is_called_once(run, rl, tmp_path, expression, failed, wor
     file = tmp_path / "my_loss.py"
     file.write_text(f"def loss(logprobs, sampler_logprobs, advantages):\n    return {expression}\n")
     outcome = run(rl(), "--trainer.loss.type", "custom", "--trainer.loss.import_path", f"{file}:loss")
-    assert outcome.failed == failed and words in outcome.text
+    assert outcome.failed == failed
+    assert words in outcome.text
 
 
 def test_distillation_needs_no_rewards(run, rl, model_folder):
     config = rl(constant=True)
     config["orchestrator"]["algo"] = {"type": "sft", "teacher": {"name": str(model_folder)}}
     outcome = run(config)
-    assert REWARDS in outcome.skipped and not outcome.failed
+    assert REWARDS in outcome.skipped
+    assert not outcome.failed
 
 
 @pytest.mark.parametrize(("fate", "long_part"), [("cut", "completion"), ("dropped", "prompt")])
@@ -264,14 +269,16 @@ def test_a_model_that_is_too_large_fails_without_being_loaded_and_a_shrunken_cop
     description = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(description | {"intermediate_size": 2**36}))
     outcome = run(rl(), "--model.name", str(folder))
-    assert outcome.failed == {"memory"} and outcome.passed == {SAMPLER, FOREST}
+    assert outcome.failed == {"memory"}
+    assert outcome.passed == {SAMPLER, FOREST}
     assert outcome.skipped == {"episodes failed", "rewards vary", "replies cut off", LAYOUT}
     assert "shrunken" in outcome.text
 
 
 def test_a_micro_batch_that_is_too_large_fails(run, sft):
     outcome = run(sft(), "--micro_batch_tokens", str(10**10), "--data.batch_size", str(2**20))
-    assert outcome.failed == {"memory"} and "lower micro_batch_tokens" in outcome.text
+    assert outcome.failed == {"memory"}
+    assert "lower micro_batch_tokens" in outcome.text
     assert "shrunken" not in outcome.text
 
 
@@ -317,7 +324,8 @@ def test_the_footprint_is_what_a_step_holds(tiny_folder, family, options, optimi
 def test_a_healthy_layout_passes(run, rl):
     flags = "--deployment.num_train_devices", "2", "--trainer.model.cp", "2", "--trainer.model.router_replay"
     outcome = run(rl("gpt_oss"), *LORA, *flags, "--deployment.num_infer_devices", "1")
-    assert {SAMPLER, FOREST, LAYOUT} <= outcome.passed and not outcome.failed
+    assert {SAMPLER, FOREST, LAYOUT} <= outcome.passed
+    assert not outcome.failed
     assert "2 ranks, dp_replicate 1, cp 2, ep 2" in outcome.text
 
 

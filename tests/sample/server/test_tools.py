@@ -13,7 +13,7 @@ from ramet.system.signals import Stop
 from ramet.web.addresses import listen, url_of
 from tests import tiny
 from tests.chat import templates
-from tests.env.test_agents import CALL, THOUGHT, force_draws, letter_by_letter
+from tests.env.test_agents import CALL, THOUGHT, force_replies, letter_by_letter
 from tests.sample.server.test_routes import ADMIN
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
@@ -24,7 +24,7 @@ async def client(tmp_path, monkeypatch):
     tokenizer = templates.tokenizer_for(templates.source("qwen3"), eos="<|im_end|>")
     tiny.save(tmp_path, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
     tokenizer.save_pretrained(tmp_path)
-    force_draws(monkeypatch, lambda request: letter_by_letter(tokenizer, f"{THOUGHT}One moment.\n{CALL}"))
+    force_replies(monkeypatch, lambda request: letter_by_letter(tokenizer, f"{THOUGHT}One moment.\n{CALL}"))
     monkeypatch.delenv("RAMET_API_KEY", raising=False)
     monkeypatch.chdir(tmp_path.parent)
     config = load_dict(serve.ServeConfig, {"model": {"name": tmp_path.name}})
@@ -59,7 +59,8 @@ async def test_a_server_without_a_key_takes_no_updates(client):
     async with httpx.AsyncClient(base_url=str(client.base_url).removesuffix("v1/"), trust_env=False) as http:
         for path in [*ADMIN, "/v1/unload_lora_adapter"]:
             response = await http.post(path, json={})
-            assert response.status_code == 403 and "RAMET_API_KEY" in response.text
+            assert response.status_code == 403
+            assert "RAMET_API_KEY" in response.text
 
 
 async def test_the_model_is_served_as_typed_and_the_template_gets_the_requests_fields(client, tmp_path):
