@@ -16,20 +16,22 @@ class TimeoutConfig(Options):
     """The deadlines of an episode."""
 
     rollout: PositiveFloat | None = 21_600
-    """Seconds that an episode may take, model calls included."""
+    """How many seconds an episode may take, model calls included."""
     idle: PositiveFloat = 1800
-    """Seconds that an episode may go without a model call."""
+    """How many seconds an episode may go without a model call."""
 
 
 class BudgetConfig(Options):
     """The limits on an episode's use of the models."""
 
     calls: PositiveInt | None = 2_000
-    """Model calls that an episode may make, counted over all of its agents."""
+    """How many model calls an episode may make, counted over all of its agents."""
     tokens: PositiveInt | None = 2_000_000
-    """Tokens that the models may write in an episode, after which it may make no more calls."""
+    """How many tokens the models may write in an episode. After that, it may make no more calls."""
     overflows: PositiveInt | None = 256
-    """Calls in a row whose growing prompt leaves no room for a reply. A call to the OpenAI endpoint counts as 8."""
+    """How many calls in a row may have a growing prompt that leaves no room for a reply.
+
+    A call to the OpenAI endpoint counts as 8."""
 
 
 class SharedEnvConfig(Options):
@@ -38,13 +40,15 @@ class SharedEnvConfig(Options):
     timeout: TimeoutConfig = Field(default_factory=TimeoutConfig)
     """The deadlines of an episode."""
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
-    """Limits on an episode's model calls and tokens. An episode that exceeds them ends as a timeout."""
+    """The limits on an episode's model calls and tokens. An episode that exceeds them ends as a timeout."""
     retries: NonNegativeInt = 0
     """How many times an episode that ends in an error is run again, with the same seeds."""
     max_error_share: float = Field(0.5, ge=0, le=1)
     """The command fails if a larger share of a source's episodes ends in an error."""
     train_unfinished: bool = True
-    """Train on timeouts and misses with the lowest reward. If false, they are left out of their group, like errors."""
+    """Train with the lowest reward on episodes that timed out, or whose agent could not use a reply.
+
+    If false, they are left out of their group, like errors."""
 
 
 class EnvConfig(SharedEnvConfig):
@@ -63,7 +67,7 @@ class EnvConfig(SharedEnvConfig):
     max_inflight: PositiveInt | None = None
     """The most episodes of this source that may run at a time."""
     max_outage: PositiveFloat = 1800
-    """Seconds for which every episode of a source that once worked may fail, before the run ends."""
+    """For how many seconds every episode of a source that once worked may fail, before the run ends."""
 
     _object: EnvironmentObject | None = None
 

@@ -65,7 +65,7 @@ class FusedBlock:
         )
 
     def __call__(self, hidden: Tensor, **kwargs: Any) -> Tensor:
-        # The layout is the sampler's only in inference mode, so the mode is checked first.
+        # Only the sampler enters inference mode, and only its layout has `decodes`, so the mode is checked first.
         layout: CacheLayout = kwargs["layout"]
         if not (torch.is_inference_mode_enabled() and layout.decodes and hidden.shape[1] <= self._max_rows):
             return self.hf_forward(hidden, **kwargs)

@@ -55,7 +55,7 @@ class WeightReceiver:
             values = adapter_weights(model.hf_model, named_weights(model.hf_model))
             self._initial_adapter = PeftAdapter(model.hf_model.attached_adapter.spec, copy.deepcopy(values))
         self.weights_intact = True
-        """This is False from an update that broke off halfway until the next one succeeds. Do not sample meanwhile."""
+        """Whether the weights can be sampled from. After an update breaks off, they cannot until another succeeds."""
 
     def read_weights(self, folder: Path) -> None:
         """Replace all the model's weights with those in a folder of safetensors files."""

@@ -1,5 +1,6 @@
 """The tensors of the KV cache, and the attention of a step's new tokens over them.
 
+A *slot* of the cache holds the keys and values of one token, and `prefix_cache.py` decides which token has which.
 The model runner passes a `CachedLayout` to the model, and each attention layer calls its `attend`. A pure decoding
 step on a CPU goes to a native kernel, where there is one. Everything else goes to PyTorch's kernels, in tiles.
 
