@@ -134,7 +134,7 @@ async def test_openais_key_goes_only_to_openai_unless_it_is_named(base_url, name
     @asynccontextmanager
     async def unauthorized(session, method, url, headers, **options):
         seen.append(headers.get("Authorization"))
-        yield SimpleNamespace(status=401, headers={}, read=AsyncMock(return_value=b""))
+        yield SimpleNamespace(status=401, headers={}, charset=None, read=AsyncMock(return_value=b""))
 
     # The request is answered here, so no connection is opened.
     monkeypatch.setattr(aiohttp.ClientSession, "_request", Mock(side_effect=AssertionError("A request was sent.")))
