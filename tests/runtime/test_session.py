@@ -319,6 +319,11 @@ def example(token_ids=(5, 6), weights=(0, 1), **more):
         (lambda s: s.sample([[5]], top_p=1.5), "top_p = 1.5"),
         (lambda s: s.render("hi"), "must be a list"),
         (lambda s: s.render(HELLO, enable_thinking=False), "never reads enable_thinking"),
+        (lambda s: s.render(HELLO, add_generation_prompt=False), "use render_examples"),
+        (lambda s: s.render([{"role": "user", "text": "hi"}]), 'no "content"'),
+        (lambda s: s.render_examples(HELLO), "nothing to train on"),
+        (lambda s: s.render_examples([*HELLO, {"role": "Assistant", "content": "ho"}]), "nothing to train on"),
+        (lambda s: s.parse("hi"), "not a str"),
         (lambda s: s.load("/no/such/save"), "not a checkpoint"),
     ],
 )
@@ -403,6 +408,31 @@ async def test_training_verbs_take_effect_in_the_order_of_their_calls(model_fold
         assert step["optim/grad_norm"] > 0
         await asyncio.gather(session.forward_backward(preference_batch()), session.zero_grad())
         assert (await session.optim_step())["optim/grad_norm"] == 0
+
+
+@pytest.mark.parametrize("on_copied", [None, lambda: None], ids=["waiting", "in the background"])
+async def test_forward_save_and_export_see_the_updates_that_were_started_before_them(model_folder, tmp_path, on_copied):
+    batch = preference_batch()
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        await session.forward_backward(batch)
+        await session.optim_step(1e-2)
+        expected = torch.cat(await session.forward(batch))
+    async with ramet.AsyncSession(session_config(model_folder)) as session:
+        _, _, queued, *_ = await asyncio.gather(
+            session.forward_backward(batch),
+            session.optim_step(1e-2),
+            session.forward(batch),
+            session.save(tmp_path / "save", on_copied=on_copied),
+            session.export(tmp_path / "export"),
+            session.forward_backward(batch),
+            session.optim_step(1e-2),
+        )
+        assert not torch.allclose(torch.cat(await session.forward(batch)), expected, atol=1e-2)
+        assert torch.equal(torch.cat(queued), expected)
+        await session.load(tmp_path / "save")
+        assert torch.equal(torch.cat(await session.forward(batch)), expected)
+    exported = selected_logprobs(tiny.hf_model(tmp_path / "export"), batch)
+    assert torch.allclose(torch.cat(exported), expected, atol=1e-4)
 
 
 async def test_closing_ends_a_request_in_flight_and_is_for_good(model_folder):

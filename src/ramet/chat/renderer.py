@@ -261,6 +261,9 @@ class Renderer:
 
     def _check_prompt(self, messages: list[Message], tools: list[Any], earlier: Sequence[Turn]) -> None:
         """Refuse a prompt of which the template would leave a part out, or whose tool calls could not be parsed."""
+        for message in messages:
+            if message.get("role") != "assistant" and "content" not in message:
+                raise UserError(f'A message has no "content", so it would be empty. Its keys are {list(message)}.')
         # The model's own replies stay in the prompt as they were sampled, whatever the template would write.
         sampled_indices = {turn.message_count for turn in earlier}
         other_messages = [message for index, message in enumerate(messages) if index not in sampled_indices]

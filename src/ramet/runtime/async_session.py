@@ -18,7 +18,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Self
@@ -110,8 +110,8 @@ class AsyncSession(Watched):
         self._sampler: SessionSampler | None = None
         self._was_entered = False
         self._save_lock = asyncio.Lock()
-        self._training_order = asyncio.Lock()
-        """The verbs that change the gradient or the weights hold this, and so run in the order of their calls."""
+        self._call_order = asyncio.Lock()
+        """Every verb that uses the weights holds this, except `sample`. So they run in the order of their calls."""
         self._unseeded_calls = 0
         if frozen and (checkpoint or not self.config.is_one_process):
             raise UserError("A frozen session takes no checkpoint, and runs on one device without engines.")
@@ -146,6 +146,11 @@ class AsyncSession(Watched):
         """Return the token ids of a conversation, ready for the assistant's reply."""
         _check_messages(messages)
         for name in template_args:
+            if name in ("add_generation_prompt", "continue_final_message", "tokenize"):
+                raise UserError(
+                    f"render takes no {name}: it always returns token ids that end where the assistant's reply starts. "
+                    "For a conversation to train on, use render_examples."
+                )
             if not self.renderer.reads_argument(name):
                 raise UserError(f"The chat template of {self.config.model.name} never reads {name}. Leave it out.")
         token_ids = self.renderer.prompt_ids(messages, tools or None, NO_TOKEN_LIMIT, (), PromptOptions(template_args))
@@ -159,10 +164,15 @@ class AsyncSession(Watched):
         """
         _check_messages(messages)
         sequences = self.renderer.training_sequences(messages, tools or None, frozenset({"assistant"}), {})
-        return [Example(list(item.token_ids), [0.0, *map(float, item.trained[1:])]) for item in sequences]
+        examples = [Example(list(item.token_ids), [0.0, *map(float, item.trained[1:])]) for item in sequences]
+        if not any(any(example.weights) for example in examples):
+            raise UserError('This conversation has nothing to train on. It needs a message with the role "assistant".')
+        return examples
 
     def parse(self, reply: SampledReply, tools: list[Any] | None = None) -> Message:
         """Return a reply as an assistant message in OpenAI's form, with its reasoning and tool calls set apart."""
+        if not isinstance(reply, SampledReply):
+            raise UserError(f"parse takes a reply that `sample` returned, not a {type(reply).__name__}.")
         message, _ = self.renderer.parse(reply.prompt_ids, reply.text, tools or None)
         return message
 
@@ -211,11 +221,13 @@ class AsyncSession(Watched):
 
     async def forward(self, batch: Batch) -> list[Tensor]:
         """Return, for each example, the log-probabilities of the tokens whose weight is not 0. Nothing is trained."""
-        return [torch.from_numpy(logprobs.copy()) for logprobs in await self.score(batch)]
+        return _as_tensors(await self.score(batch))
 
     async def score(self, samples: Batch) -> list[Floats]:
         """Do what `forward` does, and return NumPy arrays. This makes the session a `Scorer` for ramet's algorithms."""
-        return await self._workers.score(self.to_samples(samples))
+        checked_samples = self.to_samples(samples)
+        async with self._call_order:
+            return await self._workers.score(checked_samples)
 
     async def forward_backward(self, batch: Batch, loss: TokenLoss | SequenceLoss | None = None) -> Metrics:
         """Add the gradient of a loss on this batch to the gradient so far, and return metrics such as `loss`.
@@ -229,9 +241,9 @@ class AsyncSession(Watched):
         if not callable(loss) and not isinstance(loss, TokenLoss | None):
             raise UserError(f"loss must be a function or a ramet.TokenLoss, not {type(loss).__name__}.")
 
-        async with self._training_order:
+        async with self._call_order:
             if callable(loss):
-                value, samples = linearise(loss, samples, await self.forward(samples))
+                value, samples = linearise(loss, samples, _as_tensors(await workers.score(samples)))
                 return await self._add_gradient(workers, samples, None) | {"loss": value}
             return await self._add_gradient(workers, samples, loss)
 
@@ -244,7 +256,7 @@ class AsyncSession(Watched):
         rate = self.lr if lr is None else float(lr)
         if not 0 <= rate < math.inf:
             raise UserError(f"lr must be a finite number of 0 or more, not {lr}.")
-        async with self._training_order, self.trainers_turn():
+        async with self._call_order, self.trainers_turn():
             metrics, updated = await workers.optim_step(rate)
             if updated:
                 self._raise_version()
@@ -256,7 +268,7 @@ class AsyncSession(Watched):
 
     async def zero_grad(self) -> None:
         """Discard the gradient so far."""
-        async with self._training_order:
+        async with self._call_order:
             await self._trainable_workers.call(ModelWorker.zero_grad)
 
     def to_samples(self, batch: Batch, needs_replies: bool = False) -> list[Sample]:
@@ -277,16 +289,29 @@ class AsyncSession(Watched):
         workers = self._trainable_workers
         folder = _absolute(path)
         state = _checked_state(state or {})
-        async with self._save_lock:
-            check_save_destination(folder, in_use=workers.info.source_folders)
-            # The workers cannot be stopped, and their answers to an abandoned save would be taken for the next one's.
-            await uninterrupted(asyncio.create_task(_write_checkpoint(workers, folder, state, on_copied)))
+
+        # Later calls wait until this turn ends, which is when the tensors have been copied or the save has ended.
+        await self._call_order.acquire()
+        turn = ExitStack()
+        turn.callback(self._call_order.release)
+
+        def end_turn_early() -> None:
+            assert on_copied
+            turn.close()
+            on_copied()
+
+        with turn:
+            async with self._save_lock:
+                check_save_destination(folder, in_use=workers.info.source_folders)
+                # The workers cannot be stopped, and would answer the next save with the result of an abandoned one.
+                writing = _write_checkpoint(workers, folder, state, end_turn_early if on_copied else None)
+                await uninterrupted(asyncio.create_task(writing))
 
     async def load(self, path: PathLike) -> dict[str, Any]:
         """Go back to a checkpoint's weights and optimizer state, clear the gradient, and return the saved `state`."""
         workers = self._trainable_workers
         folder = _absolute(path)
-        async with self._training_order:
+        async with self._call_order:
             state = await asyncio.to_thread(_verified_checkpoint, folder)
             reason = await workers.call(ModelWorker.check_checkpoint, folder)
             if reason:
@@ -298,8 +323,9 @@ class AsyncSession(Watched):
     async def export(self, path: PathLike) -> None:
         """Write the model to a new folder that plain `transformers` loads. An adapter also goes to `adapter/` in it."""
         folder = _absolute(path)
-        check_export_destination(folder)
-        await self._trainable_workers.call(ModelWorker.export, folder)
+        async with self._call_order:
+            check_export_destination(folder)
+            await self._trainable_workers.call(ModelWorker.export, folder)
 
     # Direct access, which `ramet check` uses to compare the model with a reference
 
@@ -444,6 +470,10 @@ def _verified_checkpoint(folder: Path) -> dict[str, Any]:
         hint = f" {_OPEN_IT_INSTEAD}" if is_model else ""
         raise UserError(f"{folder} is not a checkpoint, such as session.save writes.{hint}")
     return verified_state(folder)
+
+
+def _as_tensors(logprobs: list[Floats]) -> list[Tensor]:
+    return [torch.from_numpy(values.copy()) for values in logprobs]
 
 
 def _absolute(path: PathLike) -> Path:
