@@ -14,6 +14,7 @@ HELD_OUT = quickstart["TASKS"][:64]
 TRAIN = quickstart["TASKS"][64:]
 reward = quickstart["score"]  # It takes a reply and the right answer, and returns a number from 0 to 1.
 
+CONFIG = {"model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "seq_len": 128, "seed": 1}
 STEPS = 40
 TASKS_PER_STEP = 4
 GROUP_SIZE = 8
@@ -29,7 +30,7 @@ def exact_match(session):
     return mean(reply.text.strip() == task["answer"] for task, [reply] in zip(HELD_OUT, groups, strict=True))
 
 
-with ramet.Session({"model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "seq_len": 128}) as session:
+with ramet.Session(CONFIG) as session:
     print(f"Held-out exact match before training: {exact_match(session):.3f}")
     for step in range(STEPS):
         tasks = TRAIN[step * TASKS_PER_STEP : (step + 1) * TASKS_PER_STEP]
