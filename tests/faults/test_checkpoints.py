@@ -22,7 +22,7 @@ from ramet.files import durable
 from ramet.model import tensor_store
 from ramet.model.hf import export
 from ramet.rundir import json_lines
-from ramet.runtime import async_session
+from ramet.runtime import saves
 from ramet.sample.engine.core import Engine
 from ramet.train import checkpoint_writer
 from ramet.train.trainer import ForestTrainer
@@ -64,12 +64,12 @@ def fail_while(monkeypatch, failing, owner, name, error=errno.ENOSPC):
 
 STAGES = {
     "flushing the metrics": (json_lines, "fsync_path"),
-    "making the folder": (async_session, "new_draft_folder"),
+    "making the folder": (saves, "new_draft_folder"),
     "the tokenizer": (export, "write_checkpoint_metadata"),
     "a tensor": (torch, "save"),
     "the tensors' metadata": (filesystem._FileSystemWriter, "finish"),
     "a checksum": (checkpoint_writer, "checksum"),
-    "the state": (async_session, "write_state"),
+    "the state": (saves, "write_state"),
     "the flush": (durable, "fsync_path"),
     "the rename": (Path, "rename"),
 }
@@ -104,7 +104,7 @@ def test_a_run_outlasts_a_passing_failure_and_ends_at_the_third_in_a_row(config,
     def is_failing(folder):
         return int(folder.name.removeprefix("step_")) in failing_steps
 
-    fail_while(monkeypatch, is_failing, async_session, "new_draft_folder")
+    fail_while(monkeypatch, is_failing, saves, "new_draft_folder")
     run = ramet.run("sft", config)
     assert saved_steps(run) == [3, 6]
     assert same_weights(run, undisturbed)

@@ -11,7 +11,6 @@ It knows nothing of environments, datasets or run directories: those belong to t
 """
 
 import asyncio
-import json
 import logging
 import math
 import os
@@ -27,11 +26,9 @@ import torch
 from torch import Tensor
 
 from ramet.chat.prompts import PromptOptions
-from ramet.checkpoint.folder import STATE_FILE, manifest, verified_state, write_state
 from ramet.config.loader import load_dict
 from ramet.config.schemas import SessionConfig
 from ramet.errors import UserError
-from ramet.files.durable import commit_draft_folder, new_draft_folder
 from ramet.files.images import image_sources
 from ramet.model import architecture
 from ramet.model.device import Device
@@ -46,6 +43,13 @@ from ramet.runtime.batches import Batch, Example, SampledReply, SequenceLoss, To
 from ramet.runtime.deployment import Deployment
 from ramet.runtime.destinations import check_export_destination, check_save_destination
 from ramet.runtime.generation import SamplingOptions, checked_prompts, sample_replies
+from ramet.runtime.saves import (
+    OPEN_IT_INSTEAD,
+    RESERVED_STATE_KEYS,
+    checked_state,
+    verified_checkpoint,
+    write_checkpoint,
+)
 from ramet.runtime.sequence_loss import linearise
 from ramet.runtime.session_sampler import SessionSampler
 from ramet.runtime.tokenizer import NO_TOKEN_LIMIT, check_embedding, load_renderer
@@ -59,10 +63,7 @@ from ramet.train.loss_parts import LossSpec
 logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-RESERVED_STATE_KEYS = ("format", "files", "checksums", "own_checksum")
-"""A checkpoint's `state.json` holds these beside the caller's own state."""
 _NOT_OPEN = "This session is not open. Use it inside its `with` block."
-_OPEN_IT_INSTEAD = "To start from its weights, open a session with it as model.name."
 
 
 class AsyncSession(Watched):
@@ -94,7 +95,7 @@ class AsyncSession(Watched):
             config = load_dict(SessionConfig, config)
             preflight.check_not_damaged(config.model.name)
             if checkpoint and not frozen:
-                _verified_checkpoint(_absolute(checkpoint))
+                verified_checkpoint(_absolute(checkpoint))
         self.config = config
         self.version = version
         """The version of the weights. It rises by one with every update, and with every `load`."""
@@ -288,7 +289,7 @@ class AsyncSession(Watched):
         """
         workers = self._trainable_workers
         folder = _absolute(path)
-        state = _checked_state(state or {})
+        state = checked_state(state or {})
 
         # Later calls wait until this turn ends, which is when the tensors have been copied or the save has ended.
         await self._call_order.acquire()
@@ -304,7 +305,7 @@ class AsyncSession(Watched):
             async with self._save_lock:
                 check_save_destination(folder, in_use=workers.info.source_folders)
                 # The workers cannot be stopped, and would answer the next save with the result of an abandoned one.
-                writing = _write_checkpoint(workers, folder, state, end_turn_early if on_copied else None)
+                writing = write_checkpoint(workers, folder, state, end_turn_early if on_copied else None)
                 await uninterrupted(asyncio.create_task(writing))
 
     async def load(self, path: PathLike) -> dict[str, Any]:
@@ -312,10 +313,10 @@ class AsyncSession(Watched):
         workers = self._trainable_workers
         folder = _absolute(path)
         async with self._call_order:
-            state = await asyncio.to_thread(_verified_checkpoint, folder)
+            state = await asyncio.to_thread(verified_checkpoint, folder)
             reason = await workers.call(ModelWorker.check_checkpoint, folder)
             if reason:
-                raise UserError(f"The checkpoint {folder} cannot be loaded: {reason}. {_OPEN_IT_INSTEAD}")
+                raise UserError(f"The checkpoint {folder} cannot be loaded: {reason}. {OPEN_IT_INSTEAD}")
             async with self.changing_weights():
                 await workers.load(folder)
         return {key: value for key, value in state.items() if key not in RESERVED_STATE_KEYS}
@@ -449,29 +450,6 @@ class AsyncSession(Watched):
         return folder
 
 
-async def _write_checkpoint(
-    workers: WorkerGroup, folder: Path, state: dict[str, Any], on_copied: Callable[[], None] | None
-) -> None:
-    """Write a checkpoint under another name, and rename it to `folder` once it is whole."""
-    draft = new_draft_folder(folder)
-    try:
-        checksums = await workers.write_checkpoint(draft, on_copied)
-        await asyncio.to_thread(lambda: write_state(draft, state | manifest(draft, checksums)))
-        await asyncio.to_thread(commit_draft_folder, draft, folder)
-    except Exception:
-        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
-        raise
-
-
-def _verified_checkpoint(folder: Path) -> dict[str, Any]:
-    """Return the state of a checkpoint, and refuse a folder that is damaged or is no checkpoint."""
-    if not (folder / STATE_FILE).is_file():
-        is_model = (folder / "config.json").is_file() and not (folder / "run.json").exists()
-        hint = f" {_OPEN_IT_INSTEAD}" if is_model else ""
-        raise UserError(f"{folder} is not a checkpoint, such as session.save writes.{hint}")
-    return verified_state(folder)
-
-
 def _as_tensors(logprobs: list[Floats]) -> list[Tensor]:
     return [torch.from_numpy(values.copy()) for values in logprobs]
 
@@ -485,14 +463,3 @@ def _check_messages(messages: list[Message]) -> None:
         raise UserError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
     if image_sources(messages):
         raise UserError("These messages have an image, which token ids cannot carry. Use `ramet rl` or `ramet sft`.")
-
-
-def _checked_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of the caller's state, as it will be read back."""
-    for key in RESERVED_STATE_KEYS:
-        if key in state:
-            raise UserError(f"The state of a save cannot have the key {key!r}, which ramet uses. Rename it.")
-    try:
-        return json.loads(json.dumps(dict(state)))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"The state of a save must be plain JSON: {error}.") from None
